@@ -1,0 +1,42 @@
+"""A streaming lakehouse in one process. The names in `__all__` are the whole public API."""
+
+from typing import TYPE_CHECKING
+
+from forebay.errors import (
+    CorruptionError,
+    Error,
+    ExpiredError,
+    InvalidError,
+    NotFoundError,
+    OptionWarning,
+    UnavailableError,
+    UnknownOutcomeError,
+)
+
+if TYPE_CHECKING:
+    from forebay.api import Commit, Connection, Result, Table, connect
+
+__all__ = [
+    "Commit",
+    "Connection",
+    "CorruptionError",
+    "Error",
+    "ExpiredError",
+    "InvalidError",
+    "NotFoundError",
+    "OptionWarning",
+    "Result",
+    "Table",
+    "UnavailableError",
+    "UnknownOutcomeError",
+    "connect",
+]
+
+
+def __getattr__(name: str) -> object:
+    # The engine loads on first use, so that `forebay --help` starts at once.
+    if name not in __all__:
+        raise AttributeError(f"module 'forebay' has no attribute '{name}'")
+    from forebay import api
+
+    return getattr(api, name)

@@ -1,0 +1,110 @@
+"""The DuckDB database that runs translated queries, and its errors in forebay's terms."""
+
+import functools
+import os
+import re
+import secrets
+import tempfile
+import threading
+from collections.abc import Callable
+
+import duckdb
+from duckdb.func import FunctionNullHandling
+
+from forebay.errors import Error, InvalidError, NotFoundError, UnavailableError, did_you_mean
+from forebay.sql.functions import AGGREGATES, SCALARS
+
+_BITMAP_CALL = re.compile(r"\brb_\w+(?=\()", re.IGNORECASE)
+_UNKNOWN_COLUMN = re.compile(
+    r'(?:Referenced column|does not have a column named|Could not find key) "?(.+?)"?'
+    r"(?: not found| was not found| in struct|$)",
+    re.MULTILINE,
+)
+_UNKNOWN_FUNCTION = re.compile(r'Function with name "?(\w+)"? (?:does not exist|is not in the)')
+_UNAVAILABLE = (duckdb.OutOfMemoryException, duckdb.InterruptException, duckdb.ConnectionException)
+
+
+class Duck:
+    """One in-memory database, shared by threads through their own cursors."""
+
+    def __init__(self) -> None:
+        # DuckDB makes this folder when it first spills, and removes it on closing.
+        spill = os.path.join(tempfile.gettempdir(), f"forebay-spill-{secrets.token_hex(8)}")
+        self._database = duckdb.connect(
+            config={
+                "autoinstall_known_extensions": False,
+                "autoload_known_extensions": False,
+                "python_enable_replacements": False,
+                "temp_directory": spill,
+            }
+        )
+        self._lock = threading.Lock()
+        self._defined: set[str] = set()
+
+    def cursor(self, sql: str, time_zone: str) -> duckdb.DuckDBPyConnection:
+        """Return a new cursor that is ready to run this translated SQL. The caller closes it."""
+        with self._lock:
+            for name in {name.lower() for name in _BITMAP_CALL.findall(sql)} - self._defined:
+                self._define(name)
+            cursor = self._database.cursor()
+        cursor.execute("SET SESSION enable_progress_bar = false")
+        try:
+            cursor.execute("SET SESSION TimeZone = ?", [time_zone])
+        except duckdb.Error:
+            cursor.close()
+            raise InvalidError(
+                f"Unknown time zone '{time_zone}'."
+                " Use a name such as 'UTC' or 'Europe/Paris', or an offset such as 'GMT+08:00'."
+            ) from None
+        return cursor
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+
+    def _define(self, name: str) -> None:
+        from forebay.sql.bitmaps import FUNCTIONS
+
+        if function := FUNCTIONS.get(name):
+            self._database.create_function(
+                name,
+                _null_on_null(function.body),
+                [self._database.sqltype(parameter) for parameter in function.parameters],
+                self._database.sqltype(function.result),
+                null_handling=FunctionNullHandling.SPECIAL,
+            )
+            self._defined.add(name)
+
+
+def _null_on_null(body: Callable[..., object]) -> Callable[..., object]:
+    # DuckDB's own NULL handling would also forbid a NULL result.
+    @functools.wraps(body)
+    def guarded(*arguments: object) -> object:
+        return None if None in arguments else body(*arguments)
+
+    return guarded
+
+
+def explain_error(exc: duckdb.Error) -> Error:
+    """Restate a DuckDB error without the translated SQL, which the user never wrote."""
+    text = re.split(r"\n+LINE \d+:", str(exc))[0]
+    text = re.sub(r"^[A-Za-z ]+ Error: ", "", text)
+    if raised := re.search(r"executing the UDF: InvalidError: (.*)", text):
+        return InvalidError(raised[1])
+    first_line, _, advice = text.partition("\n")
+    suggested = re.findall(r'"([^"]+)"', advice)
+    if isinstance(exc, duckdb.BinderException) and (column := _UNKNOWN_COLUMN.search(text)):
+        names = [name.rpartition(".")[2] for name in suggested]
+        return NotFoundError(f"Unknown column '{column[1]}'.{did_you_mean(column[1], names)}")
+    if isinstance(exc, duckdb.CatalogException) and (function := _UNKNOWN_FUNCTION.search(text)):
+        hint = did_you_mean(function[1], [*suggested, *_flink_functions()])
+        return InvalidError(f"Unknown function '{function[1]}'.{hint}")
+    message = first_line.split(" Use TRY(")[0].replace("_LITERAL", "").replace(" // ", " / ")
+    message = message.replace("'//(", "'/(").rstrip(".!: ") + "."
+    return UnavailableError(message) if isinstance(exc, _UNAVAILABLE) else InvalidError(message)
+
+
+def _flink_functions() -> list[str]:
+    from forebay.sql.bitmaps import FUNCTIONS
+
+    return [*SCALARS, *AGGREGATES, *(name for name in FUNCTIONS if not name.endswith("_list"))]

@@ -1,0 +1,43 @@
+"""What the model is made of: records in, cells out, and two ways to decline a record."""
+
+from typing import Any, NamedTuple
+
+KINDS = {"insert": "+I", "update_before": "-U", "update_after": "+U", "delete": "-D"}
+
+
+class Refused(Exception):
+    """The rules make this an error."""
+
+
+class ArithmeticRefused(Refused):
+    """An overflow or an impossible division."""
+
+
+class Unspecified(Exception):
+    """The rules allow more than one outcome, so there is nothing to compare."""
+
+
+class Record(NamedTuple):
+    kind: str
+    values: dict  # only the columns that the writer named
+    source: str | None
+    partial: bool  # judged on arrival, since the table may gain columns later
+    next_id: int  # the auto-increment value, should this record create its row
+
+    @property
+    def is_add(self):
+        return self.kind in ("+I", "+U")
+
+    def cell(self, name):
+        return Cell(self.values.get(name), self.source)
+
+    def pick(self, names):
+        return [self.values.get(name) for name in names]
+
+
+class Cell(NamedTuple):
+    value: Any
+    source: str | None
+
+
+NULL = Cell(None, None)

@@ -1,0 +1,192 @@
+"""A table as its readers see it: rows, changelog, lineage and conflicts."""
+
+from copy import copy
+from dataclasses import replace
+from typing import NamedTuple
+
+from model import fluss, paimon
+from model.records import KINDS, NULL, ArithmeticRefused, Cell, Record, Refused, Unspecified
+from model.values import identity, same
+
+
+class Conflict(NamedTuple):
+    key: dict
+    column: str
+    kept: Cell
+    lost: Cell
+
+
+class Table:
+    """Every operation returns a new table, so a refused one changes nothing.
+
+    Rows are dicts. One made before a column was added lacks that column, which reads as NULL.
+    """
+
+    def __init__(self, definition):
+        self.definition = definition
+        self.rules = paimon if definition.is_paimon else fluss
+        self.history = {}  # a key's identity -> its records in order of arrival
+        self.cells = {}  # a key's identity -> the fold of those records
+        self.changelog = []  # rows with a `_change_type`
+        self.conflicts = []
+        self.next_id = 1
+
+    def rows(self):
+        if not self.definition.key:
+            return [without_change_type(entry) for entry in self.changelog]
+        return [as_row(key, cells) for key, cells in self._visible()]
+
+    def lineage(self):
+        """Return (key, column, source) for each non-NULL value cell."""
+        return [
+            (key, name, cell.source)
+            for key, cells in self._visible()
+            for name, cell in cells.items()
+            if cell.value is not None
+        ]
+
+    def write(self, rows, source=None):
+        table = self._copy()
+        for row in rows:
+            table._write_row(row, source)
+        return table
+
+    def delete(self, keys):
+        return self.write([key | {"_change_type": "-D"} for key in keys])
+
+    def sql_update(self, assign, matches, source=None):
+        self._require_key("UPDATE")
+        self.rules.check_sql_update(self.definition)
+        return self.write([row | assign(row) for row in self._select(matches)], source)
+
+    def sql_delete(self, matches, source=None):
+        self._require_key("DELETE")
+        self.rules.check_sql_delete(self.definition)
+        return self.write([row | {"_change_type": "-D"} for row in self._select(matches)], source)
+
+    def add_column(self, column):
+        table = self._copy()
+        table.definition = replace(self.definition, columns=[*self.definition.columns, column])
+        return table
+
+    def drop_partition(self, partition):
+        def inside(row):
+            return all(same(row[name], value) for name, value in partition.items())
+
+        table = self._copy()
+        if not self.definition.key:
+            table.changelog = [entry for entry in self.changelog if not inside(entry)]
+            return table
+        table.changelog += [row | {"_change_type": "delete"} for row in self._select(inside)]
+        table.conflicts = [conflict for conflict in self.conflicts if not inside(conflict.key)]
+        for key, records in self.history.items():
+            if inside(records[0].values):
+                del table.history[key], table.cells[key]
+        return table
+
+    def _copy(self):
+        table = copy(self)
+        vars(table).update(
+            history=dict(self.history),
+            cells=dict(self.cells),
+            changelog=list(self.changelog),
+            conflicts=list(self.conflicts),
+        )
+        return table
+
+    def _require_key(self, operation):
+        if not self.definition.key:
+            raise Refused(f"{operation} on a log table")
+
+    def _key_of(self, record):
+        return {name: record.values[name] for name in self.definition.key}
+
+    def _visible(self):
+        for key, cells in self.cells.items():
+            if cells is not None:
+                yield self._key_of(self.history[key][0]), cells
+
+    def _select(self, matches):
+        nulls = dict.fromkeys(self.definition.types)
+        return [nulls | row for row in self.rows() if matches(nulls | row)]
+
+    def _write_row(self, row, source):
+        definition = self.definition
+        values = without_change_type(row)
+        partial = len(values) < len(definition.columns)
+        record = Record(kind_of(definition, row), values, source, partial, self.next_id)
+        for name in definition.key + (definition.not_null if record.is_add else []):
+            if values.get(name) is None:
+                raise Refused(f"{name} is NOT NULL")
+        if not definition.key:
+            if record.kind != "+I":
+                raise Refused("a log table takes only inserts")
+            self.changelog.append(values | {"_change_type": "insert"})
+        elif self.rules.admits(definition, record):
+            self._merge(record)
+
+    def _merge(self, record):
+        definition, key = self.definition, self._key_of(record)
+        earlier, before = self.history.get(identity(key), []), self.cells.get(identity(key))
+        try:
+            after = self.rules.fold(definition, [*earlier, record])
+        except ArithmeticRefused as error:
+            if definition.sequence:
+                raise Unspecified("the failure depends on the order of the fold") from error
+            raise
+        self.history[identity(key)], self.cells[identity(key)] = [*earlier, record], after
+        if before is None and after is not None:
+            self.next_id += 1
+        if self.rules.is_logged(definition, earlier, record):
+            for change_type, cells in changes(definition, record, before, after):
+                self.changelog.append(as_row(key, cells) | {"_change_type": change_type})
+        if definition.has_lineage:
+            self.conflicts += conflicts(definition, key, record, before or {}, after or {})
+
+
+def as_row(key, cells):
+    return key | {name: cell.value for name, cell in cells.items()}
+
+
+def without_change_type(row):
+    return {name: value for name, value in row.items() if name != "_change_type"}
+
+
+def kind_of(definition, row):
+    if "_change_type" in row:
+        return KINDS.get(row["_change_type"], row["_change_type"])
+    if not definition.row_kind:
+        return "+I"
+    kind = (row.get(definition.row_kind) or "").upper()
+    if kind not in KINDS.values():
+        raise Refused(f"{kind!r} is not a row kind")
+    return kind
+
+
+def changes(definition, record, before, after):
+    wal = definition.options.get("table.changelog.image") == "WAL"
+    if after is None:
+        return [] if before is None else [("delete", before)]
+    if before is None:
+        blind = wal and definition.engine == "default" and not record.partial
+        return [("update_after" if blind else "insert", after)]
+    return ([] if wal else [("update_before", before)]) + [("update_after", after)]
+
+
+def conflicts(definition, key, record, before, after):
+    for name, cell in before.items():
+        if cell.value is None or cell.source == record.source or not can_conflict(definition, name):
+            continue
+        value, offered = after.get(name, NULL).value, record.cell(name)
+        if not same(value, cell.value):
+            yield Conflict(key, name, kept=Cell(value, record.source), lost=cell)
+        elif record.is_add and offered.value is not None and not same(offered.value, cell.value):
+            yield Conflict(key, name, kept=cell, lost=offered)
+
+
+def can_conflict(definition, name):
+    return (
+        definition.function(name) in (None, "last_non_null_value")
+        and name not in definition.all_sequences
+        and name != definition.row_kind
+    )

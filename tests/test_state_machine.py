@@ -1,0 +1,289 @@
+"""Random operations on a random table, with every read compared to the model's.
+
+FOREBAY_EXAMPLES sets the number of runs for each kind of table.
+"""
+
+import os
+import tempfile
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, note, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from model import comparison, draw_records, draw_tables
+from model.column_types import STRING
+from model.comparison import assert_same_order, assert_same_rows, assert_same_types, project
+from model.draw_tables import one_in, subsets
+from model.records import Refused, Unspecified
+from model.table import Table
+from support import connect
+
+import forebay
+
+SETTINGS = settings(
+    max_examples=int(os.environ.get("FOREBAY_EXAMPLES", "10")),
+    stateful_step_count=15,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+class TableMachine(RuleBasedStateMachine):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+        self.cleanup = ExitStack()
+        self.folder = self.cleanup.enter_context(tempfile.TemporaryDirectory())
+        self.writing = self.cleanup.enter_context(ExitStack())
+
+    def teardown(self):
+        self.cleanup.close()
+
+    @property
+    def definition(self):
+        return self.model.definition
+
+    @initialize(data=st.data(), tiny=st.booleans())
+    def create(self, data, tiny):
+        definition = data.draw(draw_tables.definitions(self.kind))
+        self.keys = data.draw(draw_records.key_pools(definition))
+        self.model = Table(definition)
+        self.ids = comparison.Ids(definition)
+        self.lake_rows = []  # None from a dropped partition until the next tiering
+        self.dropped = set()
+        self.tiny = tiny
+        self.reopen()
+        self.db.sql(definition.sql)
+        self.reader = self.cleanup.enter_context(connect(self.folder, read_only=True, tiny=tiny))
+        self.write_dicts(data, data.draw(draw_records.sources()))
+
+    # Writes
+
+    @rule(data=st.data(), source=draw_records.sources())
+    def write_dicts(self, data, source):
+        if rows := self.draw_batch(data, source, uniform=False):
+            self.write(rows, [dict(row) for row in rows], source)
+
+    @rule(data=st.data(), source=draw_records.sources())
+    def write_arrow(self, data, source):
+        if rows := self.draw_batch(data, source, uniform=True):
+            self.write(rows, data.draw(draw_records.arrow_tables(self.definition, rows)), source)
+
+    @rule(data=st.data())
+    def write_several_commits(self, data):
+        for _ in range(3):
+            write = data.draw(st.sampled_from(["write_dicts", "write_arrow"]))
+            getattr(self, write)(data, data.draw(draw_records.sources()))
+
+    @precondition(lambda self: self.definition.key)
+    @rule(data=st.data())
+    def delete_keys(self, data):
+        keys, spelled = self.draw_keys(data, self.definition.key)
+        self.apply(lambda: self.model.delete(keys), lambda: self.db.table("t").delete(spelled))
+
+    @rule(data=st.data(), source=draw_records.sources())
+    def sql_update(self, data, source):
+        new = data.draw(draw_records.assignments(self.definition))
+        where = data.draw(draw_records.predicates(self.definition, self.keys))
+        self.apply(
+            lambda: self.model.sql_update(new.apply, where.apply, source),
+            lambda: self.cursor(source).sql(f"UPDATE t SET {new.sql} WHERE {where.sql}"),
+        )
+
+    @rule(data=st.data(), source=draw_records.sources())
+    def sql_delete(self, data, source):
+        where = data.draw(draw_records.predicates(self.definition, self.keys))
+        self.apply(
+            lambda: self.model.sql_delete(where.apply, source),
+            lambda: self.cursor(source).sql(f"DELETE FROM t WHERE {where.sql}"),
+        )
+
+    # Upkeep
+
+    @precondition(lambda self: self.definition.has_lake)
+    @rule()
+    def tier(self):
+        self.db.table("t").tier()
+        self.lake_rows = self.model.rows()
+
+    @rule()
+    def reopen(self):
+        self.writing.close()
+        self.db = self.writing.enter_context(connect(self.folder, tiny=self.tiny))
+
+    @precondition(lambda self: draw_tables.can_add_column(self.definition))
+    @rule(data=st.data())
+    def add_column(self, data):
+        column = data.draw(draw_tables.added_columns(self.definition))
+        self.db.sql(f"ALTER TABLE t ADD {column.sql}")
+        self.model = self.model.add_column(column)
+
+    @precondition(lambda self: self.droppable_rows())
+    @rule(data=st.data())
+    def drop_partition(self, data):
+        row, types = data.draw(st.sampled_from(self.droppable_rows())), self.definition.types
+        partition = {name: row[name] for name in self.definition.partition}
+        spec = ", ".join(f"{name} = {types[name].literal(row[name])}" for name in partition)
+        self.db.sql(f"ALTER TABLE t DROP PARTITION ({spec})")
+        self.model = self.model.drop_partition(partition)
+        self.dropped.add(project(row, partition))
+        self.lake_rows = None
+
+    # Reads
+
+    @invariant()
+    def writer_agrees_with_model(self):
+        self.check_everything(self.db)
+
+    @rule(data=st.data())
+    def reader_agrees_with_model(self, data):
+        self.check_everything(self.reader)
+        self.check_selective_reads(data, self.reader)
+
+    @rule(data=st.data())
+    def selective_reads_agree_with_model(self, data):
+        self.check_selective_reads(data, self.db)
+
+    def check_everything(self, db):
+        definition = self.definition
+        self.check_changelog(db)
+        scanned = db.table("t").scan().to_arrow()
+        assert_same_types(definition, scanned.schema)
+        assert_same_rows(definition, self.rows_of(scanned), self.model.rows(), "scan")
+        if definition.has_lake and self.lake_rows is not None:
+            lake_rows = self.ids.translate(select(db, "t$lake"))
+            assert_same_rows(definition, lake_rows, self.lake_rows, "lake")
+        if definition.has_lineage:
+            comparison.assert_same_lineage(self.model, select(db, "t$lineage"))
+            comparison.assert_same_conflicts(self.model, select(db, "t$conflicts"))
+
+    def check_changelog(self, db):
+        definition = self.definition
+        actual = sorted(select(db, "t$changelog"), key=lambda entry: entry["_log_offset"])
+        expected = self.model.changelog
+        if not definition.key:  # what a dropped partition leaves in this changelog is unspecified
+            actual, expected = (
+                [entry for entry in log if project(entry, definition.partition) not in self.dropped]
+                for log in (actual, expected)
+            )
+        self.ids.learn(actual, expected)
+        comparison.assert_same_changelog(definition, self.ids.translate(actual), expected)
+
+    def check_selective_reads(self, data, db):
+        table = db.table("t")
+        self.check_filtered_scan(data, table)
+        if self.definition.key:
+            self.check_lookup(data, table)
+            self.check_prefix_lookup(data, table)
+
+    def check_filtered_scan(self, data, table):
+        names = data.draw(subsets(list(self.definition.types)))
+        where = data.draw(draw_records.predicates(self.definition, self.keys))
+        scanned = table.scan(columns=names, where=where.sql).to_arrow()
+        expected = [row for row in self.model.rows() if where.apply(row)]
+        assert_same_types(self.definition, scanned.schema, names)
+        assert_same_rows(self.definition, self.rows_of(scanned), expected, "filtered scan", names)
+
+    def check_lookup(self, data, table):
+        keys, spelled = self.draw_keys(data, self.definition.key)
+        expected = self.rows_under(keys)
+        found = table.lookup(spelled)
+        assert_same_types(self.definition, found.schema)
+        assert_same_order(self.definition, self.rows_of(found), expected, "lookup")
+        got = self.ids.translate([row for row in map(table.get, spelled) if row is not None])
+        assert_same_order(self.definition, got, expected, "get")
+
+    def check_prefix_lookup(self, data, table):
+        definition = self.definition
+        rest = [name for name in definition.key if name not in definition.partition]
+        if definition.bucket_key == rest[: len(definition.bucket_key)] != rest:
+            names = definition.partition + definition.bucket_key
+            prefixes, spelled = self.draw_keys(data, names, max_size=1)
+            found = table.lookup(prefixes if definition.partition else spelled)
+            assert_same_rows(definition, self.rows_of(found), self.rows_under(prefixes), "prefix")
+
+    # Plumbing
+
+    def draw_batch(self, data, source, *, uniform):
+        """Draw rows with a specified outcome. Most batches lose the rows that would be refused."""
+        drawn = data.draw(draw_records.batches(self.definition, self.keys, uniform=uniform))
+        keep_refused = data.draw(one_in(5))
+        rows, model = [], self.model
+        for row in drawn:
+            try:
+                model = model.write([row], source)
+            except Unspecified:
+                continue
+            except Refused:
+                if not keep_refused:
+                    continue
+            rows.append(row)
+        note(f"rows = {rows}")
+        return rows
+
+    def draw_keys(self, data, names, max_size=4):
+        """Return keys as dicts, and the same keys as a caller might spell them."""
+        drawn = data.draw(st.lists(st.sampled_from(self.keys), min_size=1, max_size=max_size))
+        keys = [{name: key[name] for name in names} for key in drawn]
+        return keys, list(map(data.draw(draw_records.spellings(names)), keys))
+
+    def write(self, rows, batch, source):
+        self.apply(
+            lambda: self.model.write(rows, source),
+            lambda: self.db.table("t").write(batch, source=source),
+        )
+
+    def apply(self, to_model, to_forebay):
+        """Do one write on both sides. The invariant then shows that a refusal changed nothing."""
+        try:
+            self.model = to_model()
+        except Unspecified:
+            note("not sent: the outcome is unspecified")
+        except Refused as refusal:
+            note(f"the model refuses: {refusal}")
+            with pytest.raises(forebay.Error):
+                to_forebay()
+        else:
+            to_forebay()
+
+    def cursor(self, source):
+        cursor = self.db.cursor()
+        if source is not None:
+            cursor.sql(f"SET 'write.source' = {STRING.literal(source)}")
+        return cursor
+
+    def droppable_rows(self):
+        """Return the visible rows, if their partitions can be named by literals."""
+        types = [self.definition.types[name] for name in self.definition.partition]
+        return self.model.rows() if types and all(type_.template for type_ in types) else []
+
+    def rows_under(self, keys):
+        rows = self.model.rows()
+        return [row for key in keys for row in rows if project(row, key) == project(key, key)]
+
+    def rows_of(self, arrow):
+        return self.ids.translate(arrow.to_pylist())
+
+
+def select(db, name):
+    return db.sql(f"SELECT * FROM {name}").to_arrow().to_pylist()
+
+
+@pytest.mark.parametrize("kind", draw_tables.KINDS_OF_TABLE, ids=lambda kind: kind.__name__)
+def test_any_history_gives_the_answers_of_the_model(kind):
+    @seed(kind.__name__)
+    def machine():
+        return TableMachine(kind)
+
+    run_state_machine_as_test(machine, settings=SETTINGS)

@@ -150,6 +150,8 @@ TIMES = {
     "DATE '2024-01-31' + INTERVAL '1' MONTH": date(2024, 2, 29),
     "DATE '2024-01-31' - INTERVAL '1' DAY + INTERVAL '2' HOUR": datetime(2024, 1, 30, 2),
     "DATE '2024-01-31' + INTERVAL '1' DAY - INTERVAL '2' DAYS": date(2024, 1, 30),
+    "INTERVAL '3000000000' MILLISECOND": timedelta(seconds=3000000),
+    "INTERVAL '10 00:00:00.004' DAY(2) TO SECOND(3)": timedelta(days=10, milliseconds=4),
     "INTERVAL '1.5' SECOND": timedelta(seconds=1.5),
     "INTERVAL '100' DAY(3) / 2": timedelta(days=50),
     "INTERVAL '-1 02:30' DAY TO MINUTE": -timedelta(days=1, hours=2, minutes=30),
@@ -333,6 +335,14 @@ def test_each_cursor_has_its_own_time_zone(run):
         run(query, zone="Mars/Base")
 
 
+def test_type_tests_in_a_cast_cost_nothing_at_run_time():
+    sql = to_duckdb(parse("SELECT 1 FROM range(9) WHERE CAST(CAST(range AS INT) AS STRING) > '3'"))
+    with duckdb.connect() as database:
+        [(_, plan)] = database.execute(f"EXPLAIN (FORMAT json) {sql}").fetchall()
+    assert "VARCHAR" in plan
+    assert not re.search("typeof|CASE|trunc", plan)
+
+
 def test_translating_leaves_the_tree_unchanged():
     tree = parse("SELECT SUM(a) OVER (ORDER BY b), CAST(c AS INT) FROM t, UNNEST(xs) u(x)")
     before = repr(tree)
@@ -417,6 +427,11 @@ ERRORS = {
     "SELECT /*+ BROADCAST(t) */ 1": "query hints are not supported",
     "SELECT 1 FROM t /*+ OPTIONS(k=v) */": "a table hint has the form",
     "SELECT 1 FROM TABLE(TUMBLE(TABLE t, DESCRIPTOR(ts), INTERVAL '1' HOUR))": "FLOOR(ts TO HOUR)",
+    "SELECT 1 FROM a LEFT JOIN b": "the join needs ON",
+    "SELECT 1 FROM a JOIN b ON WHERE c": "the join needs ON",
+    "SELECT 1 FROM a LIMIT": "cannot end with this",
+    "SELECT 1 FROM t MATCH_RECOGNIZE (PATTERN (A) DEFINE A AS TRUE)": "MATCH_RECOGNIZE is not",
+    "SELECT * FROM UNNEST(MAP['a', 1]) AS u(k, v)": "UNNEST(MAP_ENTRIES(m))",
     "SELECT 1 INTO t": "SELECT INTO is not supported",
     "SELECT LOCATE('a')": "LOCATE takes 2 or 3 arguments, not 1.",
     "SELECT DATE_FORMAT(NOW(), 'yyyy QQ')": "does not support 'QQ'",

@@ -47,6 +47,13 @@ _STATEMENT_STARTS = {
 }
 _ITEM_STARTS = {TokenType.COMMA, TokenType.L_PAREN, TokenType.L_BRACKET, TokenType.SELECT}
 _LIST_ENDS = {TokenType.R_PAREN, TokenType.R_BRACKET, TokenType.FROM, TokenType.WHERE}
+_NEVER_LAST = {
+    TokenType.COMMA,
+    TokenType.SEMICOLON,
+    TokenType.ALIAS,
+    TokenType.LIMIT,
+    TokenType.GROUP_BY,
+}
 
 
 class FlinkTokenizer(Tokenizer):
@@ -62,6 +69,7 @@ class FlinkTokenizer(Tokenizer):
             if kind != TokenType.COMMAND and word != "??"
         },
         "BYTES": TokenType.VARBINARY,
+        "MATCH_RECOGNIZE": TokenType.MATCH_RECOGNIZE,
     }
 
 
@@ -158,8 +166,8 @@ def _refuse_stray_separators(text: str, tokens: list[Token]) -> None:
             raise syntax_error(text, following.start, "a list item is missing")
         if kind == TokenType.SEMICOLON:
             raise syntax_error(text, following.start, "only one statement can run at a time")
-    if tokens[-1].token_type in (TokenType.COMMA, TokenType.SEMICOLON):
-        raise syntax_error(text, tokens[-1].start, "unexpected text")
+    if tokens[-1].token_type in _NEVER_LAST:
+        raise syntax_error(text, tokens[-1].start, "the text cannot end with this")
 
 
 def _explain(text: str, tokens: list[Token], error: ParseError) -> InvalidError:

@@ -101,6 +101,8 @@ def explain_error(exc: duckdb.Error) -> Error:
         return InvalidError(f"Unknown function '{function[1]}'.{hint}")
     message = first_line.split(" Use TRY(")[0].replace("_LITERAL", "").replace(" // ", " / ")
     message = message.replace("'//(", "'/(").rstrip(".!: ") + "."
+    if message.startswith("UNNEST()") and "not MAP" in message:
+        message += " Use UNNEST(MAP_ENTRIES(m)) for a map."
     return UnavailableError(message) if isinstance(exc, _UNAVAILABLE) else InvalidError(message)
 
 

@@ -208,6 +208,15 @@ class FlinkParser(Parser):
             self._advance()
         return table
 
+    def _parse_join(self, *args: Any, **kwargs: Any) -> exp.Join | None:
+        """Refuse an outer join with no condition, which sqlglot would make a cross join."""
+        join = super()._parse_join(*args, **kwargs)
+        if join and not (join.args.get("on") or join.args.get("using") or join.method):
+            lateral = isinstance(join.this, exp.Unnest | exp.Lateral)
+            if self._prev.token_type == TokenType.ON or (join.side and not lateral):
+                self.refuse("the join needs ON and a condition")
+        return join
+
     def _parse_type(self, *args: Any, **kwargs: Any) -> exp.Expr | None:
         if not self._match_pair(TokenType.MAP, TokenType.L_BRACKET):
             return super()._parse_type(*args, **kwargs)

@@ -68,7 +68,8 @@ _FIELDS = {
 def interval(amount: str, unit: str) -> str:
     """Return the SQL for so many units, such as DAY or DAYS."""
     unit = _unit(unit, _STEPS)
-    return f"{_STEPS[unit]}(CAST({amount} AS {'DOUBLE' if unit == 'SECOND' else 'INTEGER'}))"
+    kind = "INTEGER" if unit in _CALENDAR_STEPS else "DOUBLE" if unit == "SECOND" else "BIGINT"
+    return f"{_STEPS[unit]}(CAST({amount} AS {kind}))"
 
 
 def interval_span(text: str, first: str, last: str) -> str:

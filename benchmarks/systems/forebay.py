@@ -1,0 +1,37 @@
+"""forebay with its default settings, given each batch as it comes."""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from pathlib import Path
+
+import pyarrow as pa
+
+import forebay
+from benchmarks.tables import AGGREGATION, create_table
+from benchmarks.workloads import SCHEMA
+
+
+class Forebay:
+    def __init__(
+        self,
+        folder: Path,
+        schema: pa.Schema = SCHEMA,
+        key: str = "id",
+        options: Mapping[str, str] = AGGREGATION,
+        sources: Sequence[str | None] = (None,),
+    ) -> None:
+        self._warehouse = str(folder / "warehouse")
+        self._db = forebay.connect(self._warehouse)
+        self._db.sql(create_table(schema, key, options))
+        self._table = self._db.table("t")
+        self._sources = cycle(sources)
+
+    def commit(self, batch: pa.Table) -> None:
+        self._table.write(batch, source=next(self._sources))
+
+    def close(self) -> None:
+        self._db.close()
+
+    def read_back(self) -> pa.Table:
+        with forebay.connect(self._warehouse, read_only=True) as db:
+            return db.table("t").scan().to_arrow()

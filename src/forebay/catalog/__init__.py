@@ -1,0 +1,1 @@
+"""What tables are: types, definitions, options, and the file that lists them."""

@@ -1,0 +1,204 @@
+"""A table's definition, and the checks that do not concern its merge engine."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import pyarrow as pa
+
+from forebay.catalog import types
+from forebay.catalog.options import PAIMON_MERGE, Options
+from forebay.catalog.types import Field
+from forebay.errors import InvalidError, NotFoundError, did_you_mean
+
+CHANGE_TYPE = "_change_type"
+LOG_OFFSET = "_log_offset"
+COMMIT_TIMESTAMP = "_commit_timestamp"
+
+MAX_COLUMNS = 4096
+MAX_KEY_COLUMNS = 32
+MAX_BUCKETS = 4096
+LAKE_FORMATS = ("paimon",)
+
+_RESERVED = {CHANGE_TYPE, LOG_OFFSET, COMMIT_TIMESTAMP, "__bucket", "__offset", "__timestamp"}
+_RESERVED |= {"_sequence_number", "_value_kind"}  # Paimon's, as is the prefix `_key_`
+_MINUTE, _HOUR, _DAY = 60_000, 3_600_000, 86_400_000
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The options on buckets, lake and retention. Durations are in milliseconds."""
+
+    buckets: int
+    bucket_key: tuple[str, ...]
+    lake_enabled: bool
+    lake_format: str
+    freshness: int
+    log_ttl: int | None
+    lineage_ttl: int | None
+    time_retained: int
+
+
+@dataclass(frozen=True)
+class Definition:
+    database: str
+    name: str
+    columns: tuple[Field, ...]  # only ever appended to, so a column's position is its id
+    primary_key: tuple[str, ...]
+    partition_key: tuple[str, ...]
+    options: Mapping[str, str]
+    comment: str | None = None
+    id: int = 0
+    uuid: str = "0"  # seeds the key hash, and marks the lake table as this table's
+    widths: tuple[int, ...] = ()  # schema n had the first `widths[n - 1]` columns
+
+    def __str__(self) -> str:
+        return self.name if self.database == "default" else f"{self.database}.{self.name}"
+
+    @property
+    def schema_id(self) -> int:
+        return len(self.widths)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return types.arrow_schema(self.columns)
+
+    @cached_property
+    def _by_name(self) -> dict[str, Field]:
+        return {column.name.lower(): column for column in self.columns}
+
+    def column(self, name: str, used_in: str = "") -> Field:
+        """Names match in any case, since no two columns differ by case alone."""
+        if column := self._by_name.get(name.lower()):
+            return column
+        where = f", which {used_in} names" if used_in else ""
+        hint = did_you_mean(name, self.schema.names)
+        raise NotFoundError(f"table '{self}' has no column '{name}'{where}.{hint}")
+
+    def resolve(self, names: Iterable[str], used_in: str = "") -> tuple[str, ...]:
+        """The names as they were declared."""
+        resolved = tuple(self.column(name, used_in).name for name in names)
+        if len(set(resolved)) < len(resolved):
+            twice = next(name for name in resolved if resolved.count(name) > 1)
+            raise InvalidError(f"column '{twice}' stands twice in {used_in or 'the column list'}.")
+        return resolved
+
+    @cached_property
+    def trimmed_key(self) -> tuple[str, ...]:
+        """The primary key without the partition columns."""
+        return tuple(name for name in self.primary_key if name not in self.partition_key)
+
+    @cached_property
+    def paimon_options(self) -> list[str]:
+        """The options that make the table Paimon-spelled."""
+        suffixes = ("aggregate-function", ".sequence-group", ".ignore-retract")
+        return [
+            key
+            for key in self.options
+            if key in (*PAIMON_MERGE, "bucket", "bucket-key") or key.endswith(suffixes)
+        ]
+
+    @cached_property
+    def storage(self) -> Storage:
+        options = Options(self.options)
+        lake = options.flag("table.datalake.enabled")
+        buckets, bucket_key = self._buckets(options)
+
+        def duration(key: str, default: Any) -> Any:
+            value = options.duration(key)
+            return default if value is None else value
+
+        # The log of a table with neither key nor lake is its only copy.
+        log_ttl = duration("table.log.ttl", 7 * _DAY if self.primary_key or lake else None)
+        return Storage(
+            buckets,
+            bucket_key,
+            lake,
+            options.choice("table.datalake.format", LAKE_FORMATS, "paimon"),
+            duration("table.datalake.freshness", 3 * _MINUTE),
+            log_ttl or None,  # 0 means "never", as in Fluss
+            duration("table.lineage.ttl", None),
+            duration("snapshot.time-retained", _HOUR),
+        )
+
+    def _buckets(self, options: Options) -> tuple[int, tuple[str, ...]]:
+        for fluss, paimon in (("bucket.num", "bucket"), ("bucket.key", "bucket-key")):
+            if fluss in self.options and paimon in self.options:
+                raise InvalidError(f"'{fluss}' and '{paimon}' mean the same. Keep one of them.")
+        count = options.integer("bucket.num", 1, MAX_BUCKETS)
+        count = count or options.integer("bucket", -2, MAX_BUCKETS)
+        if count == 0:
+            raise options.refuse("bucket", "a positive number, -1 or -2")
+        if "bucket-key" in self.options and (count or -1) < 0:
+            raise InvalidError("'bucket-key' needs fixed buckets. Set 'bucket' to 1 or more.")
+
+        option = "bucket-key" if "bucket-key" in self.options else "bucket.key"
+        key = self.resolve(options.names(option), f"'{option}'")
+        self._check_key(key, f"'{option}'")
+        for name in key:
+            if name in self.partition_key or (self.primary_key and name not in self.primary_key):
+                raise InvalidError(
+                    f"'{option}' names '{name}', but a bucket key must lie within the primary key "
+                    "and hold no partition column."
+                )
+        return max(count or 1, 1), key or self.trimmed_key
+
+    def checked(self) -> Self:
+        """The definition as it is stored: valid, and with NOT NULL on key and partition columns."""
+        self._check_columns()
+        key = self.resolve(self.primary_key, "the primary key")
+        partition_key = self.resolve(self.partition_key, "PARTITIONED BY")
+        self._check_key(key, "the primary key")
+        self._check_key(partition_key, "the partition key")
+        for name in partition_key:
+            if key and name not in key:
+                raise InvalidError(f"partition column '{name}' must be part of the primary key.")
+            if self.column(name).type.root == "DECIMAL" and not self.paimon_options:
+                raise InvalidError(f"partition column '{name}' cannot be a DECIMAL.")
+        if len(partition_key) == (len(key) or len(self.columns)):
+            whole = "primary key" if key else "table"
+            raise InvalidError(f"the {whole} needs a column besides the partition columns.")
+
+        columns = tuple(
+            replace(column, type=column.type.not_null())
+            if column.name in (*key, *partition_key)
+            else column
+            for column in self.columns
+        )
+        widths = self.widths if len(columns) in self.widths else (*self.widths, len(columns))
+        result = replace(
+            self, columns=columns, primary_key=key, partition_key=partition_key, widths=widths
+        )
+        _ = result.storage
+        return result
+
+    def _check_columns(self) -> None:
+        if not 1 <= len(self.columns) <= MAX_COLUMNS:
+            raise InvalidError(f"a table needs from 1 to {MAX_COLUMNS} columns.")
+        for column in self.columns:
+            name = column.name.lower()
+            if name in _RESERVED or name.startswith(("$", "_key_")):
+                raise InvalidError(f"the column name '{column.name}' is reserved. Choose another.")
+            if not name or not name.isprintable():
+                raise InvalidError(f"{column.name!r} is not a column name: use printable text.")
+            if self._by_name[name] is not column:
+                raise InvalidError(f"duplicate column '{column.name}'. Names must differ.")
+
+    def _check_key(self, names: tuple[str, ...], role: str) -> None:
+        if len(names) > MAX_KEY_COLUMNS:
+            raise InvalidError(f"{role} may have at most {MAX_KEY_COLUMNS} columns.")
+        for column in map(self.column, names):
+            if column.type.root in types.NESTED:
+                raise InvalidError(
+                    f"column '{column.name}' is {column.type}, but {role} takes only scalars."
+                )
+
+    def to_json(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return {**plain, "columns": [column.to_json() for column in self.columns]}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        tuples = {key: tuple(data[key]) for key in ("primary_key", "partition_key", "widths")}
+        return cls(**{**data, **tuples, "columns": tuple(map(Field.from_json, data["columns"]))})

@@ -1,0 +1,128 @@
+"""Table options: which exist, and how their values are read."""
+
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
+
+from forebay.errors import InvalidError, OptionWarning, did_you_mean
+
+ALTERABLE = (
+    "snapshot.time-retained",
+    "table.datalake.enabled",
+    "table.datalake.freshness",
+    "table.lineage.ttl",
+    "table.log.ttl",
+)
+STORAGE = (
+    *ALTERABLE,
+    "bucket",
+    "bucket-key",
+    "bucket.key",
+    "bucket.num",
+    "table.datalake.format",
+)
+# The merge plan reads these, and everything under `fields.`.
+FLUSS_MERGE = (
+    "auto-increment.fields",
+    "table.delete.behavior",
+    "table.merge-engine",
+    "table.merge-engine.versioned.ver-column",
+)
+PAIMON_MERGE = (
+    "aggregation.remove-record-on-delete",
+    "deduplicate.ignore-delete",
+    "first-row.ignore-delete",
+    "ignore-delete",
+    "ignore-update-before",
+    "merge-engine",
+    "partial-update.ignore-delete",
+    "partial-update.remove-record-on-delete",
+    "partial-update.remove-record-on-sequence-group",
+    "rowkind.field",
+    "sequence.field",
+    "sequence.field.sort-order",
+)
+SHARED_MERGE = ("table.changelog.image", "table.lineage")
+KNOWN = (*STORAGE, *FLUSS_MERGE, *PAIMON_MERGE, *SHARED_MERGE)
+
+# Options of Fluss and Paimon that change no answer there and have nothing to tune here.
+_TUNING = """
+    bootstrap.servers client.* lookup.async lookup.cache* lookup.max-retries lookup.partial-cache.*
+    scan.partition.discovery.interval sink.bucket-shuffle sink.distribution-mode sink.parallelism
+    table.auto-increment.cache-size table.kv.format table.kv.format-version
+    table.kv.standby-replica.enabled table.log.arrow.compression.* table.log.format
+    table.log.local-ttl table.log.tiered.local-segments table.replication.factor
+    table.statistics.columns changelog-producer compaction.* dynamic-bucket.* file.block-size
+    file.compression* full-compaction.delta-commits manifest.* metadata.stats-* num-levels
+    num-sorted-run.* sort-engine sort-spill-* target-file-size write-buffer-* write.batch-*
+"""
+
+_MILLISECONDS = {
+    **dict.fromkeys(["", "ms", "milli", "millis", "millisecond", "milliseconds"], 1),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1000),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60_000),
+    **dict.fromkeys(["h", "hour", "hours"], 3_600_000),
+    **dict.fromkeys(["d", "day", "days"], 86_400_000),
+}
+
+
+def check_names(keys: Collection[str]) -> None:
+    """Refuse unknown options, and warn of those that have no effect."""
+    for key in keys:
+        if key in KNOWN or key.startswith("fields."):
+            continue
+        if not any(fnmatchcase(key, pattern) for pattern in _TUNING.split()):
+            raise InvalidError(f"option '{key}' is not supported.{did_you_mean(key, KNOWN)}")
+        warnings.warn(f"option '{key}' has no effect in forebay", OptionWarning, stacklevel=2)
+
+
+class Options:
+    """Typed access to options. It remembers which were read, so that none is ignored."""
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self.values = values
+        self.unread = set(values)
+
+    def text(self, key: str) -> str | None:
+        self.unread.discard(key)
+        return self.values.get(key)
+
+    def choice(self, key: str, choices: Collection[str], default: str) -> str:
+        value = self.text(key)
+        if value is None:
+            return default
+        if value.lower() not in choices:
+            raise self.refuse(key, f"one of {', '.join(choices)}", did_you_mean(value, choices))
+        return value.lower()
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self.choice(key, ("true", "false"), str(default).lower()) == "true"
+
+    def integer(self, key: str, low: int, high: int) -> int | None:
+        value = self.text(key)
+        if value is None:
+            return None
+        if not re.fullmatch(r"\s*-?[0-9]{1,18}\s*", value) or not low <= int(value) <= high:
+            raise self.refuse(key, f"a whole number from {low} to {high}")
+        return int(value)
+
+    def duration(self, key: str) -> int | None:
+        """In milliseconds."""
+        value = self.text(key)
+        if value is None:
+            return None
+        match = re.fullmatch(r"\s*([0-9]{1,18})\s*([a-z]*)\s*", value.lower())
+        if not match or match[2] not in _MILLISECONDS:
+            raise self.refuse(key, "a duration such as '500ms', '30s', '5min', '2h' or '7d'")
+        return int(match[1]) * _MILLISECONDS[match[2]]
+
+    def names(self, key: str) -> tuple[str, ...]:
+        value = self.text(key)
+        names = () if value is None else tuple(name.strip() for name in value.split(","))
+        if not all(names) or len(set(names)) < len(names):
+            raise self.refuse(key, "a list of names, none of them repeated")
+        return names
+
+    def refuse(self, key: str, wanted: str, hint: str = "") -> InvalidError:
+        return InvalidError(f"option '{key}' is '{self.values[key]}', but must be {wanted}.{hint}")

@@ -1,0 +1,159 @@
+"""Columns to and from Python values and text."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forebay.catalog import types
+from forebay.catalog.cast import MISFITS, BadValueError, Misfit, cast, convert, first_misfit
+from forebay.catalog.types import DataType, Field
+
+_NULLS = {"NoneType", "NAType", "NaTType"}  # the last two are pandas'
+
+
+def from_python(values: Sequence[Any], column: Field, zone: str = "UTC") -> pa.Array:
+    """Convert Python values, which need not share a type, by the rules of `cast`."""
+
+    def attempt(start: int, stop: int) -> pa.Array:
+        return convert(_loose(values[start:stop], column.type, zone), column.type, zone)
+
+    try:
+        return attempt(0, len(values))
+    except MISFITS:
+        row, reason = first_misfit(len(values), attempt)
+    raise BadValueError(column, row, values[row], reason)
+
+
+def _loose(values: Sequence[Any], target: DataType, zone: str) -> pa.Array:
+    """An array of the target's shape. Its constraints are not checked yet."""
+    kinds = set(map(type, values)) - {type(None)}
+    if any(kind.__name__ in _NULLS for kind in kinds):
+        return _loose([None if type(v).__name__ in _NULLS else v for v in values], target, zone)
+    if target.root in types.NESTED:
+        return _nested(values, target, zone)
+    if len(kinds) <= 1 and not any(issubclass(kind, datetime) for kind in kinds):
+        return _alike(values, target)
+
+    # Arrow would infer one type for all, and so take a local time for an instant.
+    groups: dict[object, list[int]] = defaultdict(list)
+    for row, value in enumerate(values):
+        groups[type(value), getattr(value, "tzinfo", None) is None].append(row)
+    parts = [
+        convert(_alike([values[row] for row in rows], target), target, zone)
+        for rows in groups.values()
+    ]
+    return pa.concat_arrays(parts).take(np.argsort(np.concatenate(list(groups.values()))))
+
+
+def _alike(values: Sequence[Any], target: DataType) -> pa.Array:
+    if values and isinstance(values[0], datetime):
+        unit = "ns" if target.root in types.TIMESTAMPS and target.size > 6 else "us"
+        return pa.array(values, pa.timestamp(unit, values[0].tzinfo and "UTC"))
+    try:
+        return pa.array(values)
+    except OverflowError:  # integers beyond 64 bits
+        return pa.array([None if value is None else str(value) for value in values])
+
+
+def _nested(values: Sequence[Any], target: DataType, zone: str) -> pa.Array:
+    mask = pa.array([value is None for value in values], pa.bool_())
+    if target.root == "ROW":
+        rows = [_row(value, target) for value in values]
+        parts = [
+            _loose([row[at] for row in rows], field.type, zone)
+            for at, field in enumerate(target.fields)
+        ]
+        return pa.StructArray.from_arrays(parts, [f.name for f in target.fields], mask=mask)
+
+    lists = [_elements(value, target) for value in values]
+    offsets = pa.array(accumulate(map(len, lists), initial=0), pa.int32())
+    entry = DataType("ROW", fields=target.fields) if target.root == "MAP" else target.fields[0].type
+    elements = _loose([element for each in lists for element in each], entry, zone)
+    return pa.ListArray.from_arrays(offsets, elements, mask=mask)
+
+
+def _row(value: Any, target: DataType) -> Sequence[Any]:
+    names = [field.name.lower() for field in target.fields]
+    if value is None:
+        return [None] * len(names)
+    if isinstance(value, Mapping):
+        by_name = {str(name).lower(): part for name, part in value.items()}
+        if unknown := by_name.keys() - names:
+            raise Misfit(f"there is no field '{min(unknown)}'")
+        return [by_name.get(name) for name in names]
+    if not isinstance(value, list | tuple) or len(value) != len(names):
+        raise Misfit(f"it needs {len(names)} fields")
+    return value
+
+
+def _elements(value: Any, target: DataType) -> list[Any]:
+    if isinstance(value, Mapping) and target.root == "MAP":
+        return list(value.items())
+    if isinstance(value, str | bytes | Mapping):
+        raise Misfit("it is not a list")
+    return [] if value is None else list(value)
+
+
+def to_text(array: pa.Array) -> pa.Array:
+    """Values as text: bytes in hexadecimal, nested values as JSON."""
+    if pa.types.is_nested(array.type):
+        values = array.cast(_printable(array.type), safe=False).to_pylist()
+        texts = [v if v is None else json.dumps(v, default=_json, ensure_ascii=False) for v in values]
+        return pa.array(texts, pa.string())
+    if pa.types.is_binary(array.type) or pa.types.is_fixed_size_binary(array.type):
+        return pa.array([None if v is None else v.hex() for v in array.to_pylist()], pa.string())
+    return array.cast(pa.string())
+
+
+def from_text(texts: Sequence[str], column: Field) -> pa.Array:
+    """The inverse of `to_text`, for scalars."""
+    if column.type.root in types.BINARIES:
+        return pa.array([bytes.fromhex(text) for text in texts], column.type.arrow)
+    return cast(pa.array(texts, pa.string()), column)
+
+
+def _json(value: object) -> str:
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def _printable(arrow_type: pa.DataType) -> pa.DataType:
+    return with_leaves(arrow_type, lambda leaf: pa.string() if pa.types.is_temporal(leaf) else leaf)
+
+
+def with_leaves(arrow_type: pa.DataType, change: Any) -> pa.DataType:
+    """The same nesting, with `change` applied to each scalar type."""
+    if pa.types.is_map(arrow_type):
+        return pa.map_(change(arrow_type.key_type), with_leaves(arrow_type.item_type, change))
+    if pa.types.is_list(arrow_type):
+        return pa.list_(with_leaves(arrow_type.value_type, change))
+    if pa.types.is_struct(arrow_type):
+        return pa.struct([(field.name, with_leaves(field.type, change)) for field in arrow_type])
+    return change(arrow_type)
+
+
+def one_nan(array: pa.Array) -> pa.Array:
+    """Give every NaN the same bits, since keys are compared by their bytes."""
+    if not pa.types.is_floating(array.type):
+        return array
+    return pc.if_else(pc.is_nan(array), pa.scalar(float("nan"), array.type), array)
+
+
+def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """A batch's columns by name, as `schema` has them. One that was added since is NULL."""
+    if batch.schema.equals(schema):
+        return batch
+    if not schema.names:
+        return batch.select([])
+    present = set(batch.schema.names)
+    columns = [
+        batch[field.name] if field.name in present else pa.nulls(batch.num_rows, field.type)
+        for field in schema
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -1,0 +1,133 @@
+"""Local files. Nothing is durable until the file, and the folder that names it, are synced."""
+
+import fcntl
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self, TypeAlias
+
+import pyarrow as pa
+
+Bytes: TypeAlias = bytes | memoryview | pa.Buffer
+
+
+class File:
+    """An open file, addressed by position."""
+
+    def __init__(self, path: Path, flags: int) -> None:
+        self.path = path
+        self._fd = os.open(path, flags, 0o666)
+
+    def size(self) -> int:
+        return os.fstat(self._fd).st_size
+
+    def read(self, position: int, size: int) -> bytes:
+        return os.pread(self._fd, size, position)
+
+    def write(self, position: int, data: Bytes) -> None:
+        view = memoryview(data)
+        while view:
+            written = os.pwrite(self._fd, view, position)
+            position, view = position + written, view[written:]
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self._fd, size)
+
+    def sync(self) -> None:
+        if sys.platform == "darwin":  # where fsync stops at the drive's cache
+            fcntl.fcntl(self._fd, fcntl.F_FULLFSYNC)
+        else:
+            os.fdatasync(self._fd)
+
+    def lock(self, *, shared: bool = False, wait: bool = False) -> bool:
+        """Take a lock that lasts until the file is closed or the process dies."""
+        mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        try:
+            fcntl.flock(self._fd, mode if wait else mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Files:
+    def open(self, path: Path, *, write: bool = False) -> File:
+        return File(path, os.O_RDWR | os.O_CREAT if write else os.O_RDONLY)
+
+    def map(self, path: Path) -> pa.Buffer:
+        """The whole file, readable even after it is removed. It holds no file descriptor."""
+        with pa.memory_map(str(path)) as mapped:
+            return mapped.read_buffer()
+
+    def names(self, folder: Path) -> list[str]:
+        try:
+            return sorted(os.listdir(folder))
+        except FileNotFoundError:
+            return []
+
+    def make_folder(self, path: Path) -> None:
+        path.mkdir(exist_ok=True)
+
+    def sync_folder(self, path: Path) -> None:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+    def rename(self, old: Path, new: Path) -> None:
+        os.replace(old, new)
+
+    def link(self, old: Path, new: Path) -> None:
+        os.link(old, new)
+
+    def remove(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+
+    def remove_tree(self, path: Path) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(path)
+
+    # The rest is built from the operations above.
+
+    def read(self, path: Path) -> bytes:
+        with self.open(path) as file:
+            return file.read(0, file.size())
+
+    def make_folders(self, path: Path) -> None:
+        """Create a folder and its parents, durably."""
+        if not path.is_dir():
+            self.make_folders(path.parent)
+            self.make_folder(path)
+            self.sync_folder(path.parent)
+
+    def put(self, path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> None:
+        """Make a file appear whole and durably. With `exclusive`, only if there is none yet."""
+        # Two processes may race for one exclusive name, and must not share a draft.
+        draft = path.with_name(f".{path.name}.{os.getpid()}-{id(pieces):x}.tmp")
+        try:
+            with self.open(draft, write=True) as file:
+                end = 0
+                for piece in pieces:
+                    file.write(end, piece)
+                    end += len(piece)
+                file.truncate(end)
+                file.sync()
+            (self.link if exclusive else self.rename)(draft, path)
+        finally:
+            with suppress(OSError):
+                self.remove(draft)
+        self.sync_folder(path.parent)

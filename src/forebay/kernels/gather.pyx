@@ -1,0 +1,238 @@
+"""Copies chosen rows, of any type and from any number of batches, into new Arrow arrays."""
+
+from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport memcpy
+
+from forebay.kernels.rows cimport BOOLEAN, BYTES, LIST, STRUCT, Value, bit_at, is_valid
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.kernels import TooLarge
+
+# Well below the reach of 32-bit offsets, so that two results can still be concatenated.
+cdef int64_t MAX_COLUMN_BYTES = 1 << 29
+
+# Row i is `rows[i]` of the batch whose nodes are `batches[i * stride]`.
+cdef struct Picks:
+    const Node** batches
+    Py_ssize_t stride
+    const int32_t* rows
+    Py_ssize_t size
+
+
+cdef class Refs:
+    """Addresses of rows in batches of one schema. Each starts at `blank`, a row of NULLs."""
+
+    def __cinit__(self, Rows blank not None, Py_ssize_t size):
+        if blank.size < 1:
+            raise ValueError("the blank batch needs a row")
+        self.blank, self.size, self.owners = blank, size, []
+        self.memory = Block(size * (sizeof(Node*) + sizeof(int32_t)))
+        self.batches = <const Node**>self.memory.data
+        self.rows = <int32_t*>(self.batches + size)
+        cdef Py_ssize_t i
+        for i in range(size):
+            self.batches[i], self.rows[i] = blank.nodes, 0
+
+    cdef int admit(self, object schema, object owner) except -1:
+        """Call before pointing at rows that `owner` holds."""
+        if not schema.equals(self.blank.schema):
+            raise TypeError("rows of another schema")
+        self.owners.append(owner)
+        return 0
+
+    def found(self):
+        """Which addresses have been pointed at a row."""
+        result = np.empty(self.size, np.bool_)
+        cdef uint8_t[::1] flags = result.view(np.uint8)
+        cdef Py_ssize_t i
+        for i in range(self.size):
+            flags[i] = self.batches[i] != self.blank.nodes
+        return result
+
+    def select(self, const int32_t[::1] positions):
+        check_range(positions, self.size)
+        cdef Refs chosen = Refs(self.blank, positions.shape[0])
+        chosen.owners = self.owners
+        cdef Py_ssize_t i
+        with nogil:
+            for i in range(chosen.size):
+                chosen.batches[i] = self.batches[positions[i]]
+                chosen.rows[i] = self.rows[positions[i]]
+        return chosen
+
+    def gather(self, columns):
+        """The addressed rows, as one array for each of `columns`."""
+        return gather_columns(Picks(self.batches, 1, self.rows, self.size), self.blank, columns)
+
+
+def take(Rows rows not None, columns, const int32_t[::1] positions):
+    """The rows at `positions`, as one array for each of `columns`."""
+    check_range(positions, rows.size)
+    cdef Picks picks = Picks(<const Node**>&rows.nodes, 0, &positions[0], positions.shape[0])
+    return gather_columns(picks, rows, columns)
+
+
+cdef int check_range(const int32_t[::1] positions, Py_ssize_t size) except -1:
+    cdef int32_t low = 0, high = -1
+    cdef Py_ssize_t i
+    for i in range(positions.shape[0]):
+        low, high = min(low, positions[i]), max(high, positions[i])
+    if low < 0 or high >= size:
+        raise IndexError("a position is out of range")
+    return 0
+
+
+cdef list gather_columns(Picks picks, Rows shape, columns):
+    return [
+        gather_node(picks, shape.nodes, shape.node_of(column), shape.schema.field(column).type)
+        for column in columns
+    ]
+
+
+cdef inline const Node* node_at(Picks picks, Py_ssize_t i, int node) noexcept nogil:
+    return picks.batches[i * picks.stride] + node
+
+
+cdef gather_node(Picks picks, const Node* shape, int node, arrow_type):
+    cdef Block validity = Block((picks.size + 7) // 8)
+    cdef int64_t valid
+    with nogil:
+        valid = pack_bits(picks, node, validity.data, True)
+    buffers, children = [validity.buffer if valid < picks.size else None], None
+
+    cdef Block data, offsets
+    if shape[node].layout == STRUCT:
+        children = gather_fields(picks, shape, node, arrow_type)
+    elif shape[node].layout == LIST:
+        offsets = gather_offsets(picks, node)
+        buffers.append(offsets.buffer)
+        children = [gather_elements(picks, shape, node, arrow_type, <int32_t*>offsets.data)]
+    elif shape[node].layout == BYTES:
+        offsets = gather_offsets(picks, node)
+        buffers += [offsets.buffer, gather_bytes(picks, node, <int32_t*>offsets.data).buffer]
+    elif shape[node].layout == BOOLEAN:
+        data = Block((picks.size + 7) // 8)
+        with nogil:
+            pack_bits(picks, node, data.data, False)
+        buffers.append(data.buffer)
+    else:
+        buffers.append(gather_fixed(picks, node, shape[node].width).buffer)
+    return pa.Array.from_buffers(arrow_type, picks.size, buffers, picks.size - valid, 0, children)
+
+
+cdef inline int64_t pack_bits(Picks picks, int node, uint8_t* out, bint validity) noexcept nogil:
+    """Pack the rows' validity, or else their boolean values. Return how many bits are set."""
+    cdef int64_t count = 0
+    cdef Py_ssize_t at, i
+    cdef uint8_t byte, bit
+    for at in range((picks.size + 7) // 8):
+        byte = 0
+        for i in range(at * 8, min(at * 8 + 8, picks.size)):
+            if validity:
+                bit = is_valid(node_at(picks, i, node), picks.rows[i])
+            else:
+                bit = bit_at(node_at(picks, i, node), picks.rows[i])
+            byte |= bit << (i & 7)
+            count += bit
+        out[at] = byte
+    return count
+
+
+cdef inline void copy_fixed(Picks picks, int node, uint8_t* out, int64_t width) noexcept nogil:
+    cdef const Node* source
+    cdef Py_ssize_t i
+    for i in range(picks.size):
+        source = node_at(picks, i, node)
+        memcpy(out + i * width, source.data + (source.offset + picks.rows[i]) * width, width)
+
+
+cdef Block gather_fixed(Picks picks, int node, int width):
+    cdef Block data = Block(picks.size * width)
+    with nogil:
+        # A constant width turns each memcpy into one move.
+        if width == 8:
+            copy_fixed(picks, node, data.data, 8)
+        elif width == 4:
+            copy_fixed(picks, node, data.data, 4)
+        elif width == 16:
+            copy_fixed(picks, node, data.data, 16)
+        elif width == 1:
+            copy_fixed(picks, node, data.data, 1)
+        else:
+            copy_fixed(picks, node, data.data, width)
+    return data
+
+
+cdef Block gather_offsets(Picks picks, int node):
+    cdef Block block = Block((picks.size + 1) * sizeof(int32_t))
+    cdef int32_t* out = <int32_t*>block.data
+    cdef const int32_t* bounds
+    cdef const Node* source
+    cdef int64_t total = 0
+    cdef Py_ssize_t i
+    with nogil:
+        out[0] = 0
+        for i in range(picks.size):
+            source = node_at(picks, i, node)
+            bounds = source.offsets + source.offset + picks.rows[i]
+            total += (bounds[1] - bounds[0]) * is_valid(source, picks.rows[i])
+            out[i + 1] = <int32_t>total
+    if total > MAX_COLUMN_BYTES:
+        raise TooLarge
+    return block
+
+
+cdef Block gather_bytes(Picks picks, int node, const int32_t* offsets):
+    cdef Block data = Block(offsets[picks.size])
+    cdef const Node* source
+    cdef Py_ssize_t i
+    with nogil:
+        for i in range(picks.size):
+            source = node_at(picks, i, node)
+            copy_short(
+                data.data + offsets[i],
+                source.data + source.offsets[source.offset + picks.rows[i]],
+                offsets[i + 1] - offsets[i],
+            )
+    return data
+
+
+cdef inline void copy_short(uint8_t* out, const uint8_t* start, int32_t size) noexcept nogil:
+    if 8 <= size <= 16:  # two overlapping moves are cheaper than a call
+        memcpy(out, start, 8)
+        memcpy(out + size - 8, start + size - 8, 8)
+    elif size:
+        memcpy(out, start, size)
+
+
+cdef gather_elements(Picks picks, const Node* shape, int node, list_type, const int32_t* offsets):
+    cdef Py_ssize_t total = offsets[picks.size], i
+    cdef Block memory = Block(total * (sizeof(Node*) + sizeof(int32_t)))
+    cdef const Node** batches = <const Node**>memory.data
+    cdef int32_t* rows = <int32_t*>(batches + total)
+    cdef const Node* source
+    cdef int32_t at, first
+    with nogil:
+        for i in range(picks.size):
+            source = node_at(picks, i, node)
+            first = source.offsets[source.offset + picks.rows[i]]
+            for at in range(offsets[i], offsets[i + 1]):
+                batches[at], rows[at] = source - node, first + at - offsets[i]
+    return gather_node(Picks(batches, 1, rows, total), shape, node + 1, list_type.field(0).type)
+
+
+cdef list gather_fields(Picks picks, const Node* shape, int node, struct_type):
+    cdef Block memory = Block(picks.size * sizeof(int32_t))
+    cdef int32_t* rows = <int32_t*>memory.data
+    cdef Py_ssize_t i
+    for i in range(picks.size):  # a struct's offset applies to its fields too
+        rows[i] = picks.rows[i] + node_at(picks, i, node).offset
+    cdef Picks shifted = Picks(picks.batches, picks.stride, rows, picks.size)
+    fields = []
+    node += 1
+    for field in struct_type:
+        fields.append(gather_node(shifted, shape, node, field.type))
+        node += shape[node].span
+    return fields

@@ -1,0 +1,313 @@
+"""Finds keys among stored rows: a hash table for recent ones, a sorted search for runs.
+
+`find` takes the probed keys, which of their rows to look for, and one `Refs` slot for each. It
+leaves slots that are already filled, so calling it newest layer first finds the newest row.
+"""
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free, realloc
+
+from forebay.kernels.gather cimport Refs
+from forebay.kernels.keys cimport KeyNodes, Keys, home_slot, prefetch, same_key
+from forebay.kernels.rows cimport Node, Rows
+
+import numpy as np
+
+cdef enum:
+    AHEAD = 16  # rows between asking memory for a line and reading it
+    PREFIX_BITS = 14
+
+cdef struct Entry:
+    uint64_t hash
+    const Node* batch
+    int32_t row
+    int32_t older  # the key's previous entry, or -1
+    int32_t sibling  # the previous entry with the same leading hash bits, or -1
+
+cdef struct Slot:
+    uint32_t tag  # the low half of the hash
+    int32_t entry  # the key's newest entry plus one, or 0
+
+
+cdef class Index:
+    """What both indexes know: the stored rows' schema, and where their keys are."""
+
+    cdef Keys shape
+
+    def __init__(self, Keys shape not None):
+        self.shape = shape
+
+    cdef int check_stored(self, Keys keys) except -1:
+        if not keys.rows.schema.equals(self.shape.rows.schema):
+            raise TypeError("rows of another schema")
+        return 0
+
+    cdef int check_probe(self, Keys keys, const int32_t[::1] probes, Refs refs) except -1:
+        cdef Py_ssize_t i
+        if keys.types != self.shape.types or probes.shape[0] != refs.size:
+            raise TypeError("the probe does not fit the index")
+        for i in range(probes.shape[0]):
+            if not 0 <= probes[i] < keys.rows.size:
+                raise IndexError("a probe is out of range")
+        return refs.admit(self.shape.rows.schema, self)
+
+
+@cython.final
+cdef class HashIndex(Index):
+    """Entries are only ever appended, so a count of them is a snapshot: the `limit` of a read."""
+
+    cdef readonly int32_t size
+    cdef list batches
+    cdef Entry* entries
+    cdef Slot* slots
+    cdef int32_t* prefixes  # per leading hash bits, the newest entry plus one
+    cdef int64_t entry_room, slot_count, key_count
+    cdef cython.pymutex lock
+
+    def __cinit__(self, shape):
+        self.batches = []
+        self.prefixes = <int32_t*>calloc(1 << PREFIX_BITS, sizeof(int32_t))
+        if self.prefixes == NULL or self.reserve(1):
+            raise MemoryError
+
+    def __dealloc__(self):
+        free(self.entries)
+        free(self.slots)
+        free(self.prefixes)
+
+    def add(self, Keys keys not None, const uint8_t[::1] wanted):
+        """Index the wanted rows. Of several with one key, the last stands."""
+        cdef Py_ssize_t size = keys.rows.size, row
+        cdef int32_t first
+        cdef bint failed
+        self.check_stored(keys)
+        if wanted.shape[0] != size:
+            raise ValueError("one flag per row is needed")
+        self.batches.append(keys.rows)
+        with nogil, self.lock:
+            first = self.size
+            failed = self.reserve(size)
+            for row in range(0 if failed else size):
+                if row + AHEAD < size:
+                    prefetch(self.slots + home_slot(keys.hash[row + AHEAD], self.slot_count))
+                if wanted[row]:
+                    self.put(keys, row, first)
+        if failed:
+            raise MemoryError
+
+    def find(self, Keys keys not None, const int32_t[::1] probes, Refs refs not None, int limit):
+        self.check_probe(keys, probes, refs)
+        cdef Py_ssize_t i
+        cdef int32_t entry
+        with nogil, self.lock:
+            for i in range(refs.size):
+                if i + 2 * AHEAD < refs.size:
+                    self.warm(keys.hash[probes[i + 2 * AHEAD]], keys.hash[probes[i + AHEAD]])
+                if refs.batches[i] != refs.blank.nodes:
+                    continue
+                entry = self.slot_of(keys, probes[i]).entry - 1
+                while entry >= limit:
+                    entry = self.entries[entry].older
+                if entry >= 0:
+                    refs.batches[i] = self.entries[entry].batch
+                    refs.rows[i] = self.entries[entry].row
+
+    def newest(self, Rows blank not None, int limit):
+        """Each key's newest row, and its hash."""
+        limit = min(limit, self.size)
+        flags = np.ones(limit, np.uint8)
+        cdef uint8_t[::1] current = flags
+        cdef int32_t entry
+        with nogil, self.lock:
+            for entry in range(limit):
+                if self.entries[entry].older >= 0:
+                    current[self.entries[entry].older] = 0
+        return self.refer(blank, np.flatnonzero(flags))
+
+    def with_prefix(self, Rows blank not None, const uint64_t[::1] hashes, int limit):
+        """Every row, oldest first, whose hash starts with the high half of one of `hashes`."""
+        cdef Py_ssize_t i
+        cdef int32_t entry
+        matches = []
+        with self.lock:
+            for i in range(hashes.shape[0]):
+                entry = self.prefixes[hashes[i] >> (64 - PREFIX_BITS)] - 1
+                while entry >= 0:
+                    if entry < limit and (self.entries[entry].hash ^ hashes[i]) >> 32 == 0:
+                        matches.append(entry)
+                    entry = self.entries[entry].sibling
+        return self.refer(blank, np.unique(np.array(matches, np.int64)))
+
+    cdef refer(self, Rows blank, const int64_t[::1] chosen):
+        cdef Refs refs = Refs(blank, chosen.shape[0])
+        refs.admit(self.shape.rows.schema, self)
+        result = np.empty(refs.size, np.uint64)
+        cdef uint64_t[::1] hashes = result
+        cdef const Entry* entry
+        cdef Py_ssize_t i
+        with nogil, self.lock:
+            for i in range(refs.size):
+                entry = self.entries + chosen[i]
+                refs.batches[i], refs.rows[i], hashes[i] = entry.batch, entry.row, entry.hash
+        return refs, result
+
+    cdef inline void warm(self, uint64_t far, uint64_t near) noexcept nogil:
+        prefetch(self.slots + home_slot(far, self.slot_count))
+        prefetch(self.entries + max(self.slots[home_slot(near, self.slot_count)].entry - 1, 0))
+
+    cdef inline Slot* slot_of(self, Keys keys, int64_t row) noexcept nogil:
+        """The slot that holds a key, or the free one where it belongs."""
+        cdef uint64_t hash = keys.hash[row]
+        cdef int64_t at = home_slot(hash, self.slot_count)
+        cdef const Entry* entry
+        while self.slots[at].entry:
+            if self.slots[at].tag == <uint32_t>hash:
+                entry = self.entries + self.slots[at].entry - 1
+                if entry.hash == hash and same_key(
+                    &self.shape.key, entry.batch, entry.row, &keys.key, keys.rows.nodes, row
+                ):
+                    break
+            at = (at + 1) & (self.slot_count - 1)
+        return self.slots + at
+
+    cdef inline void put(self, Keys keys, int32_t row, int32_t first) noexcept nogil:
+        cdef Slot* slot = self.slot_of(keys, row)
+        if slot.entry > first:  # added by this same call, so no snapshot can hold it yet
+            self.entries[slot.entry - 1].row = row
+            return
+        cdef uint64_t hash = keys.hash[row]
+        cdef int32_t* prefix = self.prefixes + (hash >> (64 - PREFIX_BITS))
+        self.entries[self.size] = Entry(hash, keys.rows.nodes, row, slot.entry - 1, prefix[0] - 1)
+        self.key_count += slot.entry == 0
+        self.size += 1
+        slot.tag, slot.entry, prefix[0] = <uint32_t>hash, self.size, self.size
+
+    cdef bint reserve(self, int64_t more) noexcept nogil:
+        """Make room for `more` new keys. Return true if memory ran out."""
+        cdef Entry* entries
+        if self.size + more > self.entry_room:
+            entries = <Entry*>realloc(self.entries, 2 * (self.size + more) * sizeof(Entry))
+            if entries == NULL:
+                return True
+            self.entries, self.entry_room = entries, 2 * (self.size + more)
+
+        cdef int64_t count = max(self.slot_count, 16), old, at
+        while count < 2 * (self.key_count + more):
+            count *= 2
+        if count == self.slot_count:
+            return False
+        cdef Slot* slots = <Slot*>calloc(count, sizeof(Slot))
+        if slots == NULL:
+            return True
+        for old in range(self.slot_count):
+            if self.slots[old].entry:
+                at = home_slot(self.slots[old].tag, count)
+                while slots[at].entry:
+                    at = (at + 1) & (count - 1)
+                slots[at] = self.slots[old]
+        free(self.slots)
+        self.slots, self.slot_count = slots, count
+        return False
+
+
+cdef struct SortedBlock:
+    const Node* batch  # NULL until attached
+    const uint64_t* hashes
+    int64_t size
+    double rows_per_hash
+
+cdef struct Search:
+    const SortedBlock* block
+    Py_ssize_t slot
+    uint64_t hash
+    int64_t guess
+
+
+@cython.final
+cdef class SortedIndex(Index):
+    """Blocks of rows in hash order, one row per key. Equal hashes never straddle two blocks."""
+
+    cdef const uint64_t[::1] fences  # each block's last hash
+    cdef SortedBlock* blocks
+    cdef list attached
+
+    def __init__(self, Keys shape not None, const uint64_t[::1] fences):
+        Index.__init__(self, shape)
+        self.fences, self.attached = fences, []
+        self.blocks = <SortedBlock*>calloc(fences.shape[0] + 1, sizeof(SortedBlock))
+        if self.blocks == NULL:
+            raise MemoryError
+
+    def __dealloc__(self):
+        free(self.blocks)
+
+    def attach(self, Py_ssize_t number, Keys keys not None):
+        """Hand over a block. `find` must not be asked for a hash whose block is missing."""
+        self.check_stored(keys)
+        cdef int64_t size = keys.rows.size
+        if not (0 <= number < self.fences.shape[0] and size and
+                keys.hash[size - 1] == self.fences[number]):
+            raise ValueError("the block does not end at its fence")
+        self.attached.append(keys)
+        cdef double spread = <double>(keys.hash[size - 1] - keys.hash[0]) + 1
+        self.blocks[number] = SortedBlock(keys.rows.nodes, keys.hash, size, size / spread)
+
+    def find(self, Keys keys not None, const int32_t[::1] probes, Refs refs not None):
+        self.check_probe(keys, probes, refs)
+        cdef Search searches[2 * AHEAD]
+        cdef Py_ssize_t slot = 0
+        cdef int count, step, i
+        with nogil:
+            while slot < refs.size:
+                count = 0
+                while slot < refs.size and count < 2 * AHEAD:
+                    if refs.batches[slot] == refs.blank.nodes:
+                        count += self.begin(searches + count, slot, keys.hash[probes[slot]])
+                    slot += 1
+                # Hashes are even, so interpolation closes in fast. Searches take each step
+                # together, which lets their cache misses overlap.
+                for step in range(3):
+                    for i in range(count):
+                        interpolate(searches + i)
+                for i in range(count):
+                    self.finish(searches + i, keys, probes[searches[i].slot], refs)
+
+    cdef inline bint begin(self, Search* search, Py_ssize_t slot, uint64_t hash) noexcept nogil:
+        cdef int64_t number = lower_bound(&self.fences[0], 0, self.fences.shape[0], hash)
+        search[0] = Search(self.blocks + number, slot, hash, 0)
+        return self.blocks[number].batch != NULL
+
+    cdef inline void finish(self, Search* search, Keys keys, int row, Refs refs) noexcept nogil:
+        cdef const SortedBlock* block = search.block
+        cdef int64_t low = search.guess, high = search.guess, step = 4
+        while low > 0 and block.hashes[low] >= search.hash:
+            low, step = max(low - step, 0), step * 2
+        while high < block.size - 1 and block.hashes[high] < search.hash:
+            high, step = min(high + step, block.size - 1), step * 2
+        cdef int64_t at = lower_bound(block.hashes, low, high, search.hash)
+        while at < block.size and block.hashes[at] == search.hash:
+            if same_key(&self.shape.key, block.batch, at, &keys.key, keys.rows.nodes, row):
+                refs.batches[search.slot], refs.rows[search.slot] = block.batch, at
+                return
+            at += 1
+
+
+cdef inline void interpolate(Search* search) noexcept nogil:
+    cdef const SortedBlock* block = search.block
+    cdef double distance = <double>search.hash - <double>block.hashes[search.guess]
+    cdef double guess = search.guess + distance * block.rows_per_hash
+    search.guess = <int64_t>min(max(guess, 0.0), block.size - 1.0)
+    prefetch(block.hashes + search.guess)
+
+
+cdef inline int64_t lower_bound(
+    const uint64_t* values, int64_t low, int64_t high, uint64_t wanted
+) noexcept nogil:
+    """The first position in [low, high) whose value is at least `wanted`, or else `high`."""
+    cdef int64_t size = high - low, half
+    while size > 1:
+        half = size >> 1
+        low += half * (values[low + half - 1] < wanted)
+        size -= half
+    return low + (size == 1 and values[low] < wanted)

@@ -1,0 +1,6 @@
+import pyarrow as pa
+
+class Rows:
+    schema: pa.Schema
+    size: int
+    def __init__(self, batch: pa.RecordBatch) -> None: ...

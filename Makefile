@@ -3,13 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard src/forebay/kernels/*.pyx src/forebay/kernels/*.pxd)
 
-.PHONY: demo test lint clean
+.PHONY: demo test interop package lint clean
 
 demo: $(VENV)/installed
 	$(BIN)/forebay demo
 
 test: $(VENV)/dev
 	$(BIN)/pytest -q -n auto
+
+interop: $(VENV)/dev .venv-pypaimon/installed .venv-pypaimon-rust/installed build/paimon-java/installed
+	$(BIN)/pytest -q tests/interop --ignore tests/interop/test_package.py
+
+package: $(VENV)/dev
+	$(BIN)/pytest -q tests/interop/test_package.py
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
@@ -30,4 +36,15 @@ $(VENV)/installed: pyproject.toml setup.py $(KERNELS) | $(BIN)/pip
 
 $(VENV)/dev: $(VENV)/installed
 	$(BIN)/pip install -q --group dev
+	touch $@
+
+# Each Python reader of the lake has an environment of its own, since pypaimon pins an old pyarrow.
+.venv-%/installed: tests/interop/readers/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q -r $<
+	touch $@
+
+build/paimon-java/installed: tests/interop/pom.xml
+	rm -rf $(@D)
+	mvn -B -q -f $< dependency:copy-dependencies -DoutputDirectory="$(CURDIR)/$(@D)"
 	touch $@

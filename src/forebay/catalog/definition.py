@@ -35,6 +35,8 @@ class Storage:
     lake_enabled: bool
     lake_format: str
     freshness: int
+    auto_compaction: bool
+    auto_expiry: bool
     log_ttl: int | None
     lineage_ttl: int | None
     time_retained: int
@@ -52,6 +54,7 @@ class Definition:
     id: int = 0
     uuid: str = "0"  # seeds the key hash, and marks the lake table as this table's
     widths: tuple[int, ...] = ()  # schema n had the first `widths[n - 1]` columns
+    has_had_lake: bool = False
 
     def __str__(self) -> str:
         return self.name if self.database == "default" else f"{self.database}.{self.name}"
@@ -59,6 +62,10 @@ class Definition:
     @property
     def schema_id(self) -> int:
         return len(self.widths)
+
+    @property
+    def seed(self) -> int:
+        return int(self.uuid[:16], 16)
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -117,6 +124,8 @@ class Definition:
             lake,
             options.choice("table.datalake.format", LAKE_FORMATS, "paimon"),
             duration("table.datalake.freshness", 3 * _MINUTE),
+            options.flag("table.datalake.auto-compaction", True),
+            options.flag("table.datalake.auto-expire-snapshot", True),
             log_ttl or None,  # 0 means "never", as in Fluss
             duration("table.lineage.ttl", None),
             duration("snapshot.time-retained", _HOUR),
@@ -170,8 +179,7 @@ class Definition:
         result = replace(
             self, columns=columns, primary_key=key, partition_key=partition_key, widths=widths
         )
-        _ = result.storage
-        return result
+        return replace(result, has_had_lake=result.storage.lake_enabled or self.has_had_lake)
 
     def _check_columns(self) -> None:
         if not 1 <= len(self.columns) <= MAX_COLUMNS:

@@ -9,6 +9,8 @@ from forebay.errors import InvalidError, OptionWarning, did_you_mean
 
 ALTERABLE = (
     "snapshot.time-retained",
+    "table.datalake.auto-compaction",
+    "table.datalake.auto-expire-snapshot",
     "table.datalake.enabled",
     "table.datalake.freshness",
     "table.lineage.ttl",

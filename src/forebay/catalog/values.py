@@ -105,7 +105,9 @@ def to_text(array: pa.Array) -> pa.Array:
     """Values as text: bytes in hexadecimal, nested values as JSON."""
     if pa.types.is_nested(array.type):
         values = array.cast(_printable(array.type), safe=False).to_pylist()
-        texts = [v if v is None else json.dumps(v, default=_json, ensure_ascii=False) for v in values]
+        texts = [
+            v if v is None else json.dumps(v, default=_json, ensure_ascii=False) for v in values
+        ]
         return pa.array(texts, pa.string())
     if pa.types.is_binary(array.type) or pa.types.is_fixed_size_binary(array.type):
         return pa.array([None if v is None else v.hex() for v in array.to_pylist()], pa.string())

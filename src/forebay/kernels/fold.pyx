@@ -139,7 +139,7 @@ cdef class Chain:
                         new, held, descending,
                     )
                     holder[group, new] = new if won[group, i] and entry != _PROBES else held
-                    erased |= won[group, i] and entry == _ERASES
+                    erased = erased or (won[group, i] != 0 and entry == _ERASES)
                 for group in range(count if erased else 0):
                     holder[group, new] = 0
         return result, won_array

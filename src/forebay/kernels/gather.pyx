@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
-from forebay.kernels.rows cimport BOOLEAN, BYTES, LIST, STRUCT, Value, bit_at, is_valid
+from forebay.kernels.rows cimport BOOLEAN, BYTES, INTEGER, LIST, STRUCT, bit_at, integer_at, is_valid
 
 import numpy as np
 import pyarrow as pa
@@ -50,6 +50,16 @@ cdef class Refs:
         for i in range(self.size):
             flags[i] = self.batches[i] != self.blank.nodes
         return result
+
+    def blank_out(self, int code):
+        """Point back at the blank row wherever the first column, an integer, holds `code`."""
+        if self.blank.nodes[self.blank.node_of(0)].layout != INTEGER:
+            raise TypeError("the first column must be an integer")
+        cdef Py_ssize_t i
+        with nogil:
+            for i in range(self.size):
+                if integer_at(self.batches[i], self.rows[i]) == code:
+                    self.batches[i], self.rows[i] = self.blank.nodes, 0
 
     def select(self, const int32_t[::1] positions):
         check_range(positions, self.size)

@@ -1,0 +1,100 @@
+"""Connections to a warehouse."""
+
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+
+from forebay.api.result import Result
+from forebay.api.table import Table
+from forebay.errors import InvalidError
+from forebay.fs import Environment
+from forebay.fs.formats import disk_errors
+from forebay.sql.session import Session
+from forebay.warehouse import Warehouse
+from forebay.warehouse.status import status
+
+
+def connect(
+    target: str | os.PathLike[str],
+    *,
+    read_only: bool = False,
+    lake: str | os.PathLike[str] | None = None,
+) -> "Connection":
+    """Open the warehouse in a folder, which is made if it is absent.
+
+    One connection may write to a warehouse, from any number of threads. Any number of
+    `read_only` ones, in any process, see each of its commits. `lake` is the folder for lake
+    tables, if not the warehouse's own, and is remembered.
+    """
+    lake_folder = None if lake is None else str(_folder(lake))
+    return Connection(Session(Warehouse(_folder(target), Environment(), read_only, lake_folder)))
+
+
+def _folder(target: str | os.PathLike[str]) -> Path:
+    text = os.fspath(target) if isinstance(target, str | os.PathLike) else ""
+    if not text or "://" in text or "\0" in text:
+        raise InvalidError(f"{target!r} is not a folder. Pass the path of a local one.")
+    return Path(text).expanduser().absolute()
+
+
+def _close(session: Session, process: int) -> None:
+    if process == os.getpid():  # a forked child shares the files, and must leave them alone
+        try:
+            with disk_errors("close the warehouse"):
+                session.warehouse.close()
+        finally:
+            session.duck.close()
+
+
+class Connection:
+    """Made by `connect` and `cursor`."""
+
+    def __init__(self, session: Session, parent: "Connection | None" = None) -> None:
+        self._open_session: Session | None = session
+        self._parent = parent  # which must outlive its cursors
+        self._finalizer = None if parent else weakref.finalize(self, _close, session, os.getpid())
+
+    @property
+    def _session(self) -> Session:
+        if self._open_session is None:
+            raise InvalidError("the connection is closed. Connect again.")
+        return self._open_session
+
+    def sql(self, text: str, params: Sequence[Any] | None = None) -> Result:
+        """Run one statement now. Each `?` in it takes the next of `params`."""
+        from forebay.sql.execute import execute
+
+        params = () if params is None else params
+        if not isinstance(text, str) or not isinstance(params, list | tuple):
+            raise InvalidError("sql() takes the statement as a string, and a list of parameters.")
+        return Result(execute(self._session, text, params), self)
+
+    def table(self, name: str) -> Table:
+        """The table `name` of the current database, or `database.name`."""
+        if not isinstance(name, str):
+            raise InvalidError("table() takes the table's name as a string.")
+        return Table(self, self._session.table(name))
+
+    def cursor(self) -> "Connection":
+        """A handle on the same warehouse with its own SET and USE, which start as copies."""
+        return Connection(replace(self._session, settings=dict(self._session.settings)), self)
+
+    def close(self) -> None:
+        """Finish the background work that is due, and let go. A cursor closes only itself."""
+        self._open_session = None
+        if self._finalizer:
+            self._finalizer()
+
+    def _status(self) -> pa.Table:
+        return status(self._session.warehouse)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,108 @@
+"""The rows of a query, or the outcome of another statement."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+import pyarrow as pa
+
+from forebay.catalog.values import to_text
+from forebay.errors import InvalidError
+from forebay.fs.formats import disk_errors
+from forebay.sql.session import Output
+
+_SHOWN_ROWS = 40
+_KEPT_BYTES = 1 << 24
+
+
+class Result:
+    """A large result streams: it is computed as it is read, so iterate over it only once.
+
+    A small one, and one that has been collected, can be read any number of times.
+    """
+
+    def __init__(self, output: Output, owner: object) -> None:
+        self._output, self._owner = output, owner  # which keeps the connection open
+        self._kept: list[pa.RecordBatch] = []
+        self._failure: Exception | None = None
+
+    @property
+    def schema(self) -> pa.Schema:
+        """Has no columns for a statement that returns no rows."""
+        return self._output.schema
+
+    def _read(self, keep: float) -> Iterator[pa.RecordBatch]:
+        """Every batch. They are kept for the next reading until they exceed `keep` bytes."""
+        at = size = 0
+        while self._failure is None:
+            if at == len(self._kept):
+                if (batch := self._next()) is None:
+                    return
+                self._kept.append(batch)
+                size += batch.get_total_buffer_size()
+                if size > keep:
+                    break
+            yield self._kept[at]
+            at += 1
+        else:
+            raise self._failure
+        self._kept = []
+        self._failure = InvalidError("this result has been streamed. Run the query again.")
+        while batch is not None:
+            yield batch
+            batch = self._next()
+
+    def _next(self) -> pa.RecordBatch | None:
+        try:
+            with disk_errors("read the result"):
+                return next(self._output.batches, None)
+        except BaseException as error:  # what was read so far must never pass for the whole
+            interrupted = InvalidError("reading this result was interrupted. Run the query again.")
+            self._failure = error if isinstance(error, Exception) else interrupted
+            raise
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        return self._read(_KEPT_BYTES)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        reader = pa.RecordBatchReader.from_batches(self.schema, iter(self))
+        return reader.__arrow_c_stream__(requested_schema)
+
+    def to_arrow(self) -> pa.Table:
+        return pa.Table.from_batches(self._read(float("inf")), self.schema)
+
+    def to_pandas(self) -> Any:
+        _require("pandas")
+        return self.to_arrow().to_pandas()
+
+    def to_polars(self) -> Any:
+        return _require("polars").from_arrow(self.to_arrow())
+
+    def fetchall(self) -> list[tuple[Any, ...]]:
+        return list(zip(*(column.to_pylist() for column in self.to_arrow().columns), strict=True))
+
+    def __repr__(self) -> str:
+        if not self.schema.names:
+            return self._output.status
+        rows: list[tuple[str, ...]] = []
+        for batch in self._read(float("inf")):
+            texts = (to_text(column).to_pylist() for column in batch[: _SHOWN_ROWS + 1].columns)
+            rows += zip(*(map(_cell, column) for column in texts), strict=True)
+            if len(rows) > _SHOWN_ROWS:
+                break
+        header, *body = grid = [tuple(map(_cell, self.schema.names)), *rows[:_SHOWN_ROWS]]
+        widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+        lines = [" | ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *body)]
+        lines.insert(1, "-+-".join("-" * width for width in widths))
+        return "\n".join([*lines, *["..."] * (len(rows) > _SHOWN_ROWS)])
+
+
+def _cell(text: str | None) -> str:
+    return "NULL" if text is None else text if text.isprintable() else repr(text)[1:-1]
+
+
+def _require(package: str) -> Any:
+    try:
+        return import_module(package)
+    except ImportError:
+        raise InvalidError(f"this needs {package}. Install it: pip install {package}") from None

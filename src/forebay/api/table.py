@@ -1,0 +1,131 @@
+"""Writes and reads of one table, without SQL."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from forebay.api.result import Result
+from forebay.catalog.definition import CHANGE_TYPE, Definition
+from forebay.catalog.values import conform
+from forebay.errors import InvalidError
+from forebay.fs.formats import disk_errors
+from forebay.read import OpenTable
+from forebay.sql.session import Output
+from forebay.table import View
+from forebay.table.inputs import write
+from forebay.table.keys import to_keys
+
+if TYPE_CHECKING:
+    from forebay.api.connection import Connection
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A write that is durable and visible."""
+
+    rows: int  # that the write brought, whether or not the merge engine kept them
+    skipped: bool  # its writer had had this sequence already, so nothing was written
+    position: str  # the end of the table's log after it, as an opaque text
+
+
+class Table:
+    """Made by `Connection.table`."""
+
+    def __init__(self, connection: "Connection", definition: Definition) -> None:
+        self._connection, self._identity = connection, definition
+
+    def __repr__(self) -> str:
+        return f"<forebay.Table {self._identity}>"
+
+    def _open(self) -> OpenTable:
+        return self._connection._session.warehouse.open(self._identity)
+
+    def _pin(self) -> View:
+        with disk_errors(f"read table '{self._identity}'"):
+            return self._open().hot.pin()
+
+    @property
+    def _definition(self) -> Definition:
+        return self._open().definition
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns, in the Arrow types that `scan` and `lookup` return."""
+        return self._definition.schema
+
+    def write(
+        self,
+        data: object,
+        *,
+        source: str | None = None,
+        writer: str | None = None,
+        sequence: int | None = None,
+    ) -> Commit:
+        """Merge rows into the table as one atomic commit, and return once it is durable.
+
+        `data` is a list of dicts, a table of pyarrow, pandas, Polars or DuckDB, or an iterable of
+        those. Columns match by name, and `_change_type` may carry change events. A `sequence` at
+        or below the last one of that `writer` is skipped.
+        """
+        session, numbered = self._connection._session, None
+        if writer is not None or sequence is not None:
+            if not (isinstance(writer, str) and hasattr(sequence, "__index__")):
+                raise InvalidError("pass both `writer`, a name, and `sequence`, an integer.")
+            numbered = writer, int(sequence or 0)
+        if source is not None and not (isinstance(source, str) and source):
+            raise InvalidError("`source` must be a name, such as 'crm'.")
+        target = session.warehouse.writer(self._identity)
+        view, rows, skipped = write(target, data, source or session.source, session.zone, numbered)
+        return Commit(rows, skipped, f"{self._identity.id}-{view.position}")
+
+    def last_sequence(self, writer: str) -> int | None:
+        """The sequence of a writer's last commit, or None if it has made none."""
+        return self._pin().ledger.writers.get(writer)
+
+    def delete(self, keys: object) -> Commit:
+        """Write a delete for each key. The merge engine decides what a delete does."""
+        batch = to_keys(self._definition, keys, zone=self._connection._session.zone)
+        return self.write(batch.append_column(CHANGE_TYPE, pa.repeat("delete", batch.num_rows)))
+
+    def get(self, key: object) -> dict[str, Any] | None:
+        """The row of a key, which is a scalar, a tuple in the key's order, or a dict."""
+        view, zone = self._pin(), self._connection._session.zone
+        rows: list[dict[str, Any]] = view.lookup(
+            to_keys(view.plan.table, [key], zone=zone)
+        ).to_pylist()
+        return rows[0] if rows else None
+
+    def lookup(self, keys: object) -> pa.Table:
+        """The rows found for many keys, in their order, or for many bucket keys, in no order."""
+        view, zone = self._pin(), self._connection._session.zone
+        batch = to_keys(view.plan.table, keys, zone=zone, prefixes=True)
+        return pa.Table.from_batches(view.lookup_many(batch), view.plan.table.schema)
+
+    def scan(self, columns: Sequence[str] | None = None, where: str | None = None) -> Result:
+        """Read the table as of its last commit, from both tiers. `where` is a SQL predicate."""
+        definition = self._definition
+        if isinstance(columns, str | Mapping) or (columns is not None and not len(columns)):
+            raise InvalidError("`columns` must be a list of at least one column name.")
+        names = (
+            definition.schema.names if columns is None else definition.resolve(map(str, columns))
+        )
+        schema = pa.schema(map(definition.schema.field, names))
+        if where is not None:
+            from forebay.sql.query import filtered
+
+            return Result(filtered(self._connection._session, definition, schema, where), self)
+        with disk_errors(f"read table '{definition}'"):
+            scan = self._open().pin().rows(schema, {})
+        return Result(Output(schema, (conform(batch, schema) for batch in scan.batches())), self)
+
+    def tier(self) -> None:
+        """Move every commit so far into the lake now."""
+        self._connection._session.warehouse.check_writable()
+        self._open().require_lake().tier()
+
+    @property
+    def lake_location(self) -> str:
+        """The folder of the Paimon table."""
+        return self._open().require_lake().lake.store.location

@@ -1,0 +1,98 @@
+"""Merges a bucket's newest runs into one, so that files stay few and hidden rows get freed."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.catalog.order import sort_order
+from forebay.lake.draft import Draft
+from forebay.lake.format import LakeFile, by_bucket
+from forebay.lake.hidden import is_tombstone, key_layout, unhidden
+from forebay.merge.plan import KIND
+from forebay.state import runs_to_merge
+from forebay.state.layout import last_of_each
+
+_MAX_FAN_IN = 32  # runs that are read side by side, each a row group at a time
+
+
+def compact(draft: Draft, *, fully: bool) -> bool:
+    """Return whether anything was rewritten."""
+    rewritten = False
+    for bucket in list(draft.files):
+        while count := _pick(draft, runs := by_bucket(draft.files[bucket]).get(bucket, []), fully):
+            chosen, everything = runs[:count], count == len(runs)
+            if draft.lake.table.primary_key:
+                # A tombstone is needed only while an older run may hold its key.
+                inputs = [_read(draft, _in_key_order(draft, r), not everything) for r in chosen]
+                batches = _merge_sorted(draft, inputs[::-1])
+                sequence = max(file.sequence for file in chosen[0])
+            else:
+                batches = chain.from_iterable(_read(draft, run, False) for run in chosen[::-1])
+                sequence = min(file.sequence for file in chosen[-1])
+            draft.add_run(bucket, batches, sequence, only=everything)
+            draft.remove(chain.from_iterable(chosen))
+            rewritten = True
+    return rewritten
+
+
+def _pick(draft: Draft, runs: list[list[LakeFile]], fully: bool) -> int:
+    sizes = [sum(file.rows for file in run) for run in runs]
+    hidden = sum(len(draft.hidden.get(file.path, ())) for run in runs for file in run)
+    if not draft.lake.table.primary_key:
+        # Nothing is gained by rewriting appended files once they are large.
+        large = draft.lake.env.settings.lake_file_bytes // 8
+        ages = (age for age, run in enumerate(runs) if sum(f.bytes for f in run) >= large)
+        sizes = sizes[: next(ages, len(runs))]
+    if fully:
+        count = len(sizes) if len(sizes) > 1 or hidden else 0
+    else:
+        count = len(sizes) if len(sizes) > 2 and hidden * 2 > sum(sizes) else runs_to_merge(sizes)
+    return min(count, _MAX_FAN_IN)
+
+
+def _in_key_order(draft: Draft, run: list[LakeFile]) -> list[LakeFile]:
+    """Another engine need not list the files of a run in order."""
+    if len(run) == 1:
+        return run
+    schema = key_layout(draft.lake).schema.remove(0)
+    firsts = pa.concat_batches([draft.lake.parquet.read(f.path, 0, schema)[:1] for f in run])
+    return [run[at] for at in sort_order((column, False) for column in firsts.columns)]
+
+
+def _read(draft: Draft, run: Sequence[LakeFile], tombstones: bool) -> Iterator[pa.RecordBatch]:
+    lake = draft.lake
+    for file in run:
+        for number, rows in enumerate(lake.parquet.row_groups(file.path)):
+            kinds = lake.kinds(file, number)
+            batch = lake.parquet.read(file.path, number, lake.table.schema).add_column(
+                0, KIND, kinds
+            )
+            if (keep := unhidden(draft.hidden.get(file.path), rows)) is not None:
+                batch = batch.filter(keep | (is_tombstone(kinds) & tombstones))
+            if batch.num_rows:
+                yield batch
+
+
+def _merge_sorted(draft: Draft, runs: list[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+    """Merge runs, given oldest first, by key. Of rows with one key, the newest stands."""
+    layout = key_layout(draft.lake)
+    heads = [(head, run) for run in runs if (head := next(run, None)) is not None]
+    while heads:
+        batch = pa.concat_batches([head for head, _ in heads])
+        keys = batch.select(layout.key)
+        order = sort_order((column, False) for column in keys.columns)
+        # Rows still to come lie above the lowest of the heads' last keys.
+        ends = np.cumsum([head.num_rows for head, _ in heads])
+        place = np.empty_like(order)
+        place[order] = np.arange(len(order))
+        key_of, _ = layout.keys(keys).group()
+        lowest_last = order[place[ends - 1].min()]
+        ready = order[: place[key_of == key_of[lowest_last]].max() + 1]
+        yield batch.take(ready[last_of_each(layout.keys(keys.take(ready)))])
+
+        used = np.bincount(ends.searchsorted(ready, "right"), minlength=len(heads))
+        rests = [(head[count:], run) for (head, run), count in zip(heads, used, strict=True)]
+        rests = [(rest if rest.num_rows else next(run, None), run) for rest, run in rests]
+        heads = [(rest, run) for rest, run in rests if rest is not None]

@@ -1,0 +1,131 @@
+"""Which lake rows a reader must skip: those that newer rows supersede, and tombstones.
+
+With these positions a scan needs no merge. They are derived data, kept beside the log for each
+snapshot, and rebuilt from the lake's keys if they are missing.
+"""
+
+import base64
+from array import array
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyroaring import BitMap
+
+from forebay.errors import CorruptionError
+from forebay.fs.formats import decode_document, encode_document
+from forebay.kernels import Flags
+from forebay.kernels.changes import DELETE, INSERT, UPDATE_BEFORE
+from forebay.lake.format import Hidden, Lake, LakeFile, Snapshot, by_bucket
+from forebay.merge.plan import KIND
+from forebay.state import Layout, Tree
+
+
+def positions(flags: Flags, start: int = 0) -> BitMap:
+    return BitMap(array("I", (np.flatnonzero(flags) + start).astype(np.uint32).tobytes()))
+
+
+def unhidden(hidden: BitMap | None, rows: range) -> Flags | None:
+    """Which rows of a row group are not hidden, or None if that is all of them."""
+    if not hidden or not hidden.range_cardinality(rows.start, rows.stop):
+        return None
+    flags = np.ones(len(rows), np.bool_)
+    flags[np.asarray((hidden & BitMap(rows)).to_array(), np.int64) - rows.start] = False
+    return flags
+
+
+def is_tombstone(kinds: pa.Array | pa.ChunkedArray) -> Flags:
+    codes = kinds.to_numpy()
+    flags: Flags = (codes == DELETE) | (codes == UPDATE_BEFORE)
+    return flags
+
+
+def key_layout(lake: Lake) -> Layout:
+    table = lake.table
+    schema = pa.schema([KIND, *map(table.schema.field, table.trimmed_key)])
+    return Layout(schema, table.trimmed_key, 0, table.seed, lake.env.settings.hash_mask)
+
+
+def supersede(
+    lake: Lake, files: Iterable[LakeFile], keys: pa.RecordBatch, hidden: Hidden
+) -> dict[str, BitMap]:
+    """The new hidden positions of those files of one bucket that have a row with one of `keys`."""
+    layout = key_layout(lake)
+    kinds = pa.array(np.full(keys.num_rows, INSERT, np.int8))
+    newer = Tree(layout).with_rows(keys.select(layout.key).add_column(0, KIND, kinds), 0, 0)
+    leading, changed = keys[layout.key[0]], {}
+    for file in files if keys.num_rows else ():
+        found = BitMap()
+        for number, rows in enumerate(lake.parquet.row_groups(file.path)):
+            if _may_hold(lake.parquet.bounds(file.path, number, layout.key[0]), leading):
+                stored = layout.keys(lake.parquet.read(file.path, number, layout.schema.remove(0)))
+                refs = newer.locate(stored, np.arange(len(rows), dtype=np.int32))
+                found |= positions(refs.found(), rows.start)
+        if found:
+            changed[file.path] = found | hidden.get(file.path, BitMap())
+    return changed
+
+
+def _may_hold(bounds: tuple[object, object] | None, values: pa.Array) -> bool:
+    if bounds is None:
+        return True
+    low, high = (pa.scalar(bound, values.type) for bound in bounds)
+    inside = pc.and_(pc.greater_equal(values, low), pc.less_equal(values, high))
+    return bool(pc.any(inside).as_py())
+
+
+def rebuild(lake: Lake, files: list[LakeFile]) -> Hidden:
+    hidden: dict[str, BitMap] = {}
+    schema = key_layout(lake).schema.remove(0)
+    for runs in by_bucket(files).values():
+        for age, run in enumerate(runs):
+            older = [file for each in runs[age + 1 :] for file in each]
+            for file in run:
+                groups = list(enumerate(lake.parquet.row_groups(file.path)))
+                tombstones = [
+                    positions(is_tombstone(lake.kinds(file, n)), r.start) for n, r in groups
+                ]
+                hidden[file.path] = BitMap.union(hidden.get(file.path, BitMap()), *tombstones)
+                if older:
+                    keys = [lake.parquet.read(file.path, number, schema) for number, _ in groups]
+                    hidden |= supersede(lake, older, pa.concat_batches(keys), hidden)
+    return hidden
+
+
+class HiddenStore:
+    def __init__(self, lake: Lake, folder: Path) -> None:
+        self._lake, self._files, self._folder = lake, lake.env.files, folder
+        self._last: tuple[str, Hidden] | None = None
+
+    def load(self, snapshot: Snapshot) -> Hidden:
+        if not self._lake.table.primary_key:
+            return {}
+        last = self._last
+        if last is None or last[0] != snapshot.token:
+            path = self._folder / snapshot.token
+            try:
+                body = decode_document("hidden", self._files.read(path), path)
+                hidden: Hidden = {
+                    f: BitMap.deserialize(base64.b64decode(b)) for f, b in body.items()
+                }
+            except (FileNotFoundError, CorruptionError):
+                hidden = rebuild(self._lake, self._lake.files(snapshot))
+            self._last = last = snapshot.token, hidden
+        return last[1]
+
+    def save(self, token: str, hidden: Hidden) -> None:
+        """Call before the snapshot's commit, so that its readers find the file."""
+        if self._lake.table.primary_key:
+            body = {
+                f: base64.b64encode(rows.serialize()).decode() for f, rows in hidden.items() if rows
+            }
+            self._files.make_folders(self._folder)
+            self._files.put(self._folder / token, [encode_document("hidden", body)])
+
+    def keep_only(self, snapshots: Iterable[Snapshot]) -> None:
+        for name in set(self._files.names(self._folder)) - {s.token for s in snapshots}:
+            with suppress(OSError):
+                self._files.remove(self._folder / name)

@@ -1,0 +1,85 @@
+"""Writes a Paimon data or changelog file, and describes it in a manifest entry."""
+
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forebay.catalog.definition import CHANGE_TYPE, Definition
+from forebay.catalog.order import sort_order
+from forebay.kernels.changes import DELETE, INSERT, UPDATE_BEFORE
+from forebay.lake.format import Bucket, LakeFile
+from forebay.lake.paimon import manifests, rows
+from forebay.lake.paimon.manifests import Entry
+from forebay.lake.paimon.schema import file_schema, total_buckets
+from forebay.table.ledger import Partition
+from forebay.table.routing import partition_values
+
+
+class DataFiles:
+    def __init__(self, table: Definition) -> None:
+        self._table, self._schema = table, file_schema(table)
+        self._place = lru_cache(maxsize=None)(self._place_of)
+        self._partition = lru_cache(maxsize=None)(lambda row: rows.decode_partition(table, row))
+
+    def _place_of(self, partition: Partition) -> tuple[bytes, str, bool]:
+        values = partition_values(self._table, [partition])
+        return rows.encode_row(values.columns), *rows.partition_folder(self._table, values)
+
+    def to_file_schema(self, data: pa.Table, sequence: int) -> pa.Table:
+        table = self._table
+        columns = [data[column.name] for column in table.columns]
+        if table.primary_key:
+            # A run has one row per key, so one sequence number serves all of it.
+            sequences = np.full(data.num_rows, sequence)
+            kinds = pc.subtract(data[CHANGE_TYPE], pa.scalar(INSERT, pa.int8()))
+            columns = [*(data[name] for name in table.trimmed_key), sequences, kinds, *columns]
+        return pa.table(columns, self._schema.names).cast(self._schema)
+
+    def entry(self, bucket: Bucket, data: pa.Table, location: str, file: Entry) -> Entry:
+        """Complete `file`, which holds what the data cannot tell."""
+        table, (partition, folder, derivable) = self._table, self._place(bucket[0])
+        key = [table.column(name) for name in table.trimmed_key]
+        ends = [[data[column.name][at:][:1].combine_chunks() for column in key] for at in (0, -1)]
+        if file["_FILE_NAME"].startswith("changelog"):  # it is in the order of the log
+            order = sort_order((data[column.name].combine_chunks(), False) for column in key)
+            ends = [
+                [data[c.name].take(order[[at]]).combine_chunks() for c in key] for at in (0, -1)
+            ]
+        kinds = data[CHANGE_TYPE].to_numpy()
+        external = f"file:{location}/{folder}bucket-{bucket[1]}/{file['_FILE_NAME']}"
+        return {
+            "_VERSION": 2,
+            "_KIND": manifests.ADD,
+            "_PARTITION": partition,
+            "_BUCKET": bucket[1],
+            "_TOTAL_BUCKETS": total_buckets(table),
+            "_FILE": {
+                "_ROW_COUNT": data.num_rows,
+                "_MIN_KEY": rows.encode_row(ends[0]),
+                "_MAX_KEY": rows.encode_row(ends[1]),
+                "_KEY_STATS": rows.statistics(data, key),
+                "_VALUE_STATS": rows.statistics(data, table.columns),
+                "_EXTRA_FILES": [],
+                "_DELETE_ROW_COUNT": int(np.isin(kinds, (UPDATE_BEFORE, DELETE)).sum()),
+                "_EXTERNAL_PATH": None if derivable else external,
+                **file,
+            },
+        }
+
+    def describe(self, entry: Entry) -> LakeFile:
+        file, partition = entry["_FILE"], self._partition(entry["_PARTITION"])
+        name, level = file["_FILE_NAME"], file["_LEVEL"]
+        path = f"{self._place(partition)[1]}bucket-{entry['_BUCKET']}/{name}"
+        run = f"level {level}" if level else name.rpartition("-")[0]
+        sequence = file[
+            "_MAX_SEQUENCE_NUMBER" if self._table.primary_key else "_MIN_SEQUENCE_NUMBER"
+        ]
+        bucket = partition, entry["_BUCKET"]
+        return LakeFile(path, bucket, file["_ROW_COUNT"], file["_FILE_SIZE"], run, sequence, entry)
+
+    def partition_statistics(self, entries: list[Entry]) -> Entry:
+        partitions = list({self._partition(entry["_PARTITION"]) for entry in entries})
+        columns = [self._table.column(name) for name in self._table.partition_key]
+        return rows.statistics(partition_values(self._table, partitions), columns)

@@ -1,0 +1,99 @@
+"""Reads and writes the lake's Parquet files, a row group at a time."""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from forebay.catalog.values import conform
+from forebay.fs import Settings
+from forebay.lake.store import Store
+
+
+class ParquetFiles:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.footer = lru_cache(maxsize=4096)(self._footer)  # files never change
+
+    def _footer(self, path: str) -> pq.FileMetaData:
+        return pq.read_metadata(self._store.open(path))
+
+    def row_groups(self, path: str) -> list[range]:
+        """The row positions in each row group."""
+        footer, groups, start = self.footer(path), [], 0
+        for number in range(footer.num_row_groups):
+            groups.append(range(start, start + footer.row_group(number).num_rows))
+            start = groups[-1].stop
+        return groups
+
+    def bounds(self, path: str, row_group: int, column: str) -> tuple[Any, Any] | None:
+        """A column's lowest and highest value, where the file tells them and Python can hold them."""
+        group = self.footer(path).row_group(row_group)
+        for chunk in map(group.column, range(group.num_columns)):
+            if chunk.path_in_schema == column and chunk.physical_type not in ("FLOAT", "DOUBLE"):
+                stats = chunk.statistics
+                if stats and stats.has_min_max and "nanoseconds" not in str(stats.logical_type):
+                    return stats.min, stats.max
+        return None
+
+    def read(self, path: str, row_group: int, schema: pa.Schema) -> pa.RecordBatch:
+        """Columns by name. One that was added after the file was written is NULL."""
+        file = pq.ParquetFile(self._store.open(path), metadata=self.footer(path), pre_buffer=False)
+        present = set(file.schema_arrow.names)
+        wanted = [field for field in schema if field.name in present]
+        # pyarrow would read the name "a.b" as a nested field, so choose the leaves by number.
+        leaves = _leaves(file.schema_arrow)
+        numbers = [number for field in wanted for number in leaves[field.name]]
+        table = file.reader.read_row_group(row_group, numbers, use_threads=False)
+        if not wanted:
+            rows = self.footer(path).row_group(row_group).num_rows
+            return conform(pa.record_batch([pa.nulls(rows)], [""]), schema)
+        arrays = [_single(table[field.name]).cast(field.type) for field in wanted]
+        return conform(pa.RecordBatch.from_arrays(arrays, schema=pa.schema(wanted)), schema)
+
+
+def _single(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _leaves(schema: pa.Schema) -> dict[str, range]:
+    def count(arrow_type: pa.DataType) -> int:
+        return sum(count(arrow_type.field(at).type) for at in range(arrow_type.num_fields)) or 1
+
+    leaves, start = {}, 0
+    for field in schema:
+        leaves[field.name] = range(start, start + count(field.type))
+        start = leaves[field.name].stop
+    return leaves
+
+
+def file_sized(batches: Iterable[pa.RecordBatch], settings: Settings) -> Iterator[pa.Table]:
+    """Regroup rows into tables that each make one file."""
+    held: list[pa.RecordBatch] = []
+    size = 0
+    for batch in batches:
+        for start in range(0, batch.num_rows, settings.row_group_rows):
+            held.append(batch.slice(start, settings.row_group_rows))
+            size += held[-1].nbytes
+            if size >= settings.lake_file_bytes:
+                yield pa.Table.from_batches(held)
+                held, size = [], 0
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def encode(table: pa.Table, settings: Settings) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        table,
+        sink,
+        row_group_size=settings.row_group_rows,
+        compression="zstd",
+        store_decimal_as_integer=True,
+        store_schema=False,
+        write_page_checksum=True,
+        dictionary_pagesize_limit=1 << 18,  # give up early on values that hardly repeat
+    )
+    return sink.getvalue()

@@ -1,0 +1,42 @@
+"""The folder of one lake table. Paths are relative to it, with `/` between their parts."""
+
+from pathlib import Path
+
+import pyarrow as pa
+
+from forebay.fs import Bytes, Files
+
+
+class Store:
+    def __init__(self, files: Files, folder: Path) -> None:
+        self._files, self._folder = files, folder
+        self.location = str(folder)
+
+    def read(self, path: str) -> bytes:
+        return self._files.read(self._folder / path)
+
+    def open(self, path: str) -> pa.NativeFile:
+        return pa.BufferReader(self._files.map(self._folder / path))
+
+    def put(self, path: str, data: Bytes, *, exclusive: bool = False) -> None:
+        """Whole and durable. With `exclusive`, raises FileExistsError instead of replacing."""
+        target = self._folder / path
+        self._files.make_folders(target.parent)
+        self._files.put(target, [data], exclusive=exclusive)
+
+    def names(self, folder: str) -> list[str]:
+        return self._files.names(self._folder / folder)
+
+    def walk(self, folder: str = "") -> list[str]:
+        paths = [f"{folder}{name}" for name in self.names(folder)]
+        return [
+            found
+            for path in paths
+            for found in (self.walk(f"{path}/") if (self._folder / path).is_dir() else [path])
+        ]
+
+    def remove(self, path: str) -> None:
+        self._files.remove(self._folder / path)
+
+    def destroy(self) -> None:
+        self._files.remove_tree(self._folder)

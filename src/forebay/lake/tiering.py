@@ -1,0 +1,119 @@
+"""Moves committed log records into the lake.
+
+Invariant: a lake snapshot and the log position that it covers are one commit. Every record is
+therefore either in that snapshot or at or past that position, never both, and Union Read relies
+on this to return each row once. The lake gets merged rows, and never merges by the table's rules.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.catalog.order import sort_order
+from forebay.catalog.values import conform
+from forebay.kernels.changes import INSERT
+from forebay.lake.draft import Draft
+from forebay.lake.format import Bucket, Progress, Snapshot
+from forebay.lake.hidden import key_layout, supersede
+from forebay.log import START, Record
+from forebay.merge.plan import KIND
+from forebay.state.layout import last_of_each
+from forebay.table import TableReader, View
+from forebay.table.ledger import Partition, spans
+from forebay.table.routing import partitions_of, route
+
+
+def buckets_in(record: Record, view: View) -> Iterator[tuple[Bucket, pa.RecordBatch]]:
+    """A record's changes by bucket. Those of a log table's dropped partition are left out."""
+    table, ledger = view.plan.table, view.ledger
+    for span, batch in spans(record):
+        if table.primary_key or ledger.holds(span.partition):
+            partition = ledger.partitions.get(span.partition) or partitions_of(table, batch[:1])[0]
+            yield (partition, span.bucket), conform(batch, view.plan.change_schema)
+
+
+def dropped_in(record: Record) -> list[Partition]:
+    return [tuple(partition) for _, partition in record.notes.get("dropped", ())]
+
+
+def tier(draft: Draft, table: TableReader, view: View) -> Snapshot:
+    """Commit a snapshot that holds everything up to `view`."""
+    start = draft.parent.progress.position if draft.parent else START
+    offsets = [[*bucket, offset] for bucket, (offset, _) in view.ledger.buckets.items()]
+    progress = Progress(view.position, offsets)
+    if view.trees and not table.log.holds(start):
+        _copy_state(draft, view)
+        return draft.commit("OVERWRITE" if draft.parent else "APPEND", progress)
+    _copy_log(draft, view, table.log.records(max(start, table.log.segments()[0]), view.position))
+    return draft.commit("APPEND", progress)
+
+
+def _copy_log(draft: Draft, view: View, records: Iterable[Record]) -> None:
+    pending: dict[Bucket, list[pa.RecordBatch]] = {}
+    start = None
+    for record in records:
+        start = record.position if start is None else start
+        for bucket, batch in buckets_in(record, view):
+            pending.setdefault(bucket, []).append(batch)
+        if not view.trees and (dropped := dropped_in(record)):  # a key table has logged deletes
+            draft.remove(f for b, files in draft.files.items() if b[0] in dropped for f in files)
+        if record.end - start >= draft.lake.env.settings.tier_bytes:
+            _write_changes(draft, pending, start)
+            pending, start = {}, None
+    _write_changes(draft, pending, start or 0)
+
+
+def _write_changes(draft: Draft, changes: dict[Bucket, list[pa.RecordBatch]], start: int) -> None:
+    """Log positions serve as sequence numbers, since they rise and outnumber the rows."""
+    lake = draft.lake
+    for bucket, batches in changes.items():
+        if not lake.table.primary_key:
+            draft.add_run(bucket, batches, start)
+            start += sum(batch.num_rows for batch in batches)
+            continue
+        batch = pa.concat_batches(batches)
+        draft.changelog += lake.write_changelog(bucket, batch, start)
+        keys = key_layout(lake).keys(batch)
+        # A key whose first change is an insert has no visible row in the lake.
+        first = keys.group()[1]
+        known = first[batch.column(0).to_numpy()[first] != INSERT]
+        old_keys = batch.select(lake.table.trimmed_key).take(known)
+        draft.hidden |= supersede(lake, draft.files.get(bucket, ()), old_keys, draft.hidden)
+        _add_sorted(draft, bucket, batch, last_of_each(keys), start)
+
+
+def _add_sorted(
+    draft: Draft, bucket: Bucket, batch: pa.RecordBatch, rows: np.ndarray, sequence: int
+) -> None:
+    order = sort_order((batch[name].take(rows), False) for name in draft.lake.table.trimmed_key)
+    draft.add_run(bucket, [batch.take(rows[order])], sequence)
+
+
+def _copy_state(draft: Draft, view: View) -> None:
+    """Replace the lake's rows with the state's, since the log no longer reaches back to them."""
+    draft.remove(file for files in draft.files.values() for file in files)
+    table, settings = view.plan.table, draft.lake.env.settings
+    held: list[pa.RecordBatch] = []
+
+    def write_held() -> None:
+        rows = pa.concat_batches(held)
+        rows = rows.add_column(0, KIND, pa.array(np.full(rows.num_rows, INSERT, np.int8)))
+        routes = route(table, rows)
+        everything = (
+            np.arange(rows.num_rows, dtype=np.int32) if routes.order is None else routes.order
+        )
+        parts = np.split(everything, np.cumsum(routes.totals(everything))[:-1])
+        for bucket, part in zip(routes.targets, parts, strict=True):
+            draft.changelog += draft.lake.write_changelog(
+                bucket, rows.take(part), view.position - 1
+            )
+            _add_sorted(draft, bucket, rows, part, view.position - 1)
+        held.clear()
+
+    for batch in view.scan(settings, table.schema.names):
+        held.append(batch)
+        if sum(each.nbytes for each in held) >= settings.tier_bytes:
+            write_held()
+    if held:
+        write_held()

@@ -1,0 +1,97 @@
+"""Checks a table's merge options, in either spelling, and turns them into a plan."""
+
+from dataclasses import replace
+
+from forebay.catalog.definition import Definition
+from forebay.catalog.options import FLUSS_MERGE, PAIMON_MERGE, SHARED_MERGE, Options
+from forebay.errors import InvalidError, did_you_mean
+from forebay.merge.fluss import compile_fluss
+from forebay.merge.paimon import compile_paimon
+from forebay.merge.plan import Plan
+
+_IN_PAIMON = {
+    "table.merge-engine": "'merge-engine'",
+    "table.merge-engine.versioned.ver-column": "'sequence.field'",
+    "table.delete.behavior": "'ignore-delete'",
+}
+_IN_FLUSS = {
+    "merge-engine": "'table.merge-engine'",
+    "bucket": "'bucket.num'",
+    "bucket-key": "'bucket.key'",
+    "ignore-delete": "'table.delete.behavior' = 'ignore'",
+    "sequence.field": "the versioned engine with 'table.merge-engine.versioned.ver-column'",
+}
+_FIELD_OPTIONS = """agg aggregate-function count-limit distinct ignore-retract list-agg-delimiter
+    listagg.delimiter nested-key nested-sequence-field sequence-group sources string_agg.delimiter"""
+
+
+def compile_plan(table: Definition) -> Plan:
+    merge_options = (*FLUSS_MERGE, *PAIMON_MERGE, *SHARED_MERGE)
+    options = Options(
+        {k: v for k, v in table.options.items() if k in merge_options or k.startswith("fields.")}
+    )
+    if not table.primary_key:
+        if options.values:
+            raise InvalidError(f"option '{min(options.values)}' needs a table with a primary key.")
+        return Plan(table, "log", delete_advice="Only a table with a primary key can delete.")
+
+    _check_spelling(table)
+    plan = (compile_paimon if table.paimon_options else compile_fluss)(table, options)
+    plan = _with_lineage(plan, options)
+    if options.choice("table.changelog.image", ("full", "wal"), "full") == "wal":
+        if plan.engine == "aggregation":
+            raise InvalidError("the aggregation engine needs 'table.changelog.image' = 'FULL'.")
+        plan = replace(plan, before_images=False)
+    if options.unread:
+        raise _unused(plan, min(options.unread))
+    return plan
+
+
+def _check_spelling(table: Definition) -> None:
+    fluss = [key for key in table.options if key in FLUSS_MERGE or key.endswith(".agg")]
+    if not (fluss and table.paimon_options):
+        return
+    ours, theirs = fluss[0], table.paimon_options[0]
+    as_fluss = _IN_FLUSS.get(theirs, "'fields.<column>.agg'" * theirs.endswith("function"))
+    as_paimon = _IN_PAIMON.get(ours, "'fields.<column>.aggregate-function'" * ours.endswith("agg"))
+    advice = [f"write '{theirs}' as {as_fluss}"] * bool(as_fluss)
+    advice += [f"write '{ours}' as {as_paimon}"] * bool(as_paimon)
+    raise InvalidError(
+        f"option '{ours}' is spelled as in Fluss and '{theirs}' as in Paimon, but a table follows "
+        f"one of the two: {', or '.join(advice) or 'remove one of them'}."
+    )
+
+
+def _with_lineage(plan: Plan, options: Options) -> Plan:
+    implied = any(rule.sources for rule in plan.rules)
+    lineage = options.flag("table.lineage", implied)
+    if implied and not lineage:
+        raise InvalidError("'fields.<column>.sources' needs lineage. Remove 'table.lineage'.")
+    if lineage and plan.engine not in ("default", "deduplicate", "partial-update"):
+        raise InvalidError(
+            "'table.lineage' needs the default, deduplicate or partial-update engine, "
+            f"not {plan.engine}."
+        )
+    if "table.lineage.ttl" in plan.table.options and not lineage:
+        raise InvalidError("'table.lineage.ttl' needs 'table.lineage' = 'true'.")
+    return replace(plan, lineage=lineage)
+
+
+def _unused(plan: Plan, key: str) -> InvalidError:
+    """Say why no rule has read an option."""
+    table = plan.table
+    if key.startswith("fields.") and key != "fields.default-aggregate-function":
+        suffixes = [s for s in _FIELD_OPTIONS.split() if key.endswith(f".{s}")]
+        if not suffixes:
+            known = [f"{key.rpartition('.')[0]}.{suffix}" for suffix in _FIELD_OPTIONS.split()]
+            return InvalidError(f"option '{key}' is not supported.{did_you_mean(key, known)}")
+        for name in key.removeprefix("fields.").removesuffix(f".{suffixes[0]}").split(","):
+            column = table.column(name, f"option '{key}'")
+            if column.name != name:
+                return InvalidError(f"option '{key}' must spell the column as '{column.name}'.")
+            if name in table.primary_key:
+                return InvalidError(f"option '{key}' names the key column '{name}'. Remove it.")
+    return InvalidError(
+        f"option '{key}' has no meaning for the {plan.engine} merge engine with these options. "
+        "Remove it, or choose an engine and function that use it."
+    )

@@ -1,0 +1,72 @@
+"""Finds where one source overwrote, erased, or was kept from overwriting another's value."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forebay.catalog.values import to_text
+from forebay.kernels import Flags, Positions
+from forebay.kernels.changes import INSERT
+from forebay.kernels.fold import LAST_NON_NULL
+from forebay.merge.fold import Fold, valid
+from forebay.merge.plan import RECORD_KIND, SOURCE, TIME, Plan, Rule
+from forebay.merge.records import is_add
+
+
+def find_conflicts(
+    fold: Fold, records: pa.RecordBatch, before: Positions, ordinal: int
+) -> pa.RecordBatch:
+    """`records` are the fold's last ones, all from one source. Rows are numbered from `ordinal`."""
+    plan = fold.plan
+    found = [
+        _in_column(fold, rule, records, before) for rule in plan.rules if _can_conflict(plan, rule)
+    ]
+    schema = plan.conflict_schema
+    if not found:
+        return pa.RecordBatch.from_pylist([], schema)
+    columns = [pa.concat_arrays(parts) for parts in zip(*found, strict=True)]
+    size = len(columns[0])
+    leading = np.full(size, INSERT, np.int8), np.arange(ordinal, ordinal + size)
+    return pa.record_batch([*leading, *columns], schema)
+
+
+def _can_conflict(plan: Plan, rule: Rule) -> bool:
+    """Totals are meant to be shared, and bookkeeping columns to be overwritten."""
+    sequences = [name for group in plan.groups for name in group.sequence]
+    if rule.name in (*plan.sequence, *sequences, plan.rowkind_field, plan.auto_increment):
+        return False
+    return not rule.aggregated or rule.function.pick == LAST_NON_NULL
+
+
+def _in_column(
+    fold: Fold, rule: Rule, records: pa.RecordBatch, before: Positions
+) -> list[pa.Array]:
+    values, owners = fold.arrays[rule.name], fold.arrays[f"{SOURCE.name}:{rule.name}"]
+    cell = np.where(fold.visible, fold.sources[rule.name], np.int32(0))  # NULL while hidden
+    own = np.arange(len(cell) - len(before), len(cell))
+    old, new = cell[before], cell[own]
+
+    foreign = _differ(owners.take(old), records[SOURCE.name])
+    offered = is_add(records[RECORD_KIND.name].to_numpy()) & valid(records[rule.name])
+    rows = np.flatnonzero(foreign & valid(values)[old] & (offered | (new != old)))
+    old_text, new_text, own_text = (to_text(values.take(at[rows])) for at in (old, new, own))
+    changed = _differ(old_text, new_text)
+    conflicting = changed | (offered[rows] & _differ(old_text, own_text))
+
+    old_source, own_source = owners.take(old[rows]), records[SOURCE.name].take(rows)
+    columns = [
+        *(records[name].take(rows) for name in fold.plan.table.primary_key),
+        pa.repeat(rule.name, len(rows)),
+        pc.if_else(changed, own_source, old_source),
+        pc.if_else(changed, new_text, old_text),
+        pc.if_else(changed, old_source, own_source),
+        pc.if_else(changed, old_text, own_text),
+        records[TIME.name].take(rows),
+    ]
+    return [column.filter(conflicting) for column in columns]
+
+
+def _differ(left: pa.Array, right: pa.Array) -> Flags:
+    unequal = pc.coalesce(pc.not_equal(left, right), pc.xor(left.is_null(), right.is_null()))
+    flags: Flags = unequal.to_numpy(zero_copy_only=False)
+    return flags

@@ -1,0 +1,277 @@
+"""Carries out a plan on one batch. `forebay.kernels.fold` explains versions and chains.
+
+First each record gets one action for its row: it adds, retracts, clears, or is dropped. Each
+column then narrows that action by its own rule, and a kernel folds the column.
+"""
+
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forebay.errors import InvalidError
+from forebay.kernels import Codes, Flags, Positions
+from forebay.kernels import fold as kernel
+from forebay.kernels.changes import DELETE, HIDDEN, UPDATE_BEFORE
+from forebay.kernels.fold import (
+    ADD,
+    ADD_LATE,
+    CLEAR,
+    COMPETES,
+    ERASES,
+    KEEP,
+    PROBES,
+    RETRACT,
+    SET,
+    Chain,
+    StepError,
+)
+from forebay.kernels.gather import take
+from forebay.kernels.rows import Rows
+from forebay.merge.functions import Method
+from forebay.merge.partial import partial_deletes
+from forebay.merge.plan import (
+    NEWEST,
+    NEWEST_REMOVAL,
+    SOURCE,
+    TIME,
+    Ordering,
+    Plan,
+    Reaction,
+    Rule,
+)
+
+_ACTIONS = {Reaction.REMOVE: CLEAR, Reaction.RETRACT: RETRACT}
+
+
+def valid(array: pa.Array) -> Flags:
+    flags: Flags = array.is_valid().to_numpy(zero_copy_only=False)
+    return flags
+
+
+def replaced(actions: Codes, where: Flags, action: int) -> Codes:
+    return np.where(where, np.uint8(action), actions)
+
+
+class Fold:
+    """`values` has the state's columns, and a row per version: stored rows, then records."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        values: pa.RecordBatch,
+        chain: Chain,
+        omitted: dict[str, Flags],
+        idle: Flags | None = None,
+    ) -> None:
+        self.plan, self.values, self.chain, self._omitted = plan, values, chain, omitted
+        self.arrays: dict[str, pa.Array] = dict(
+            zip(values.schema.names, values.columns, strict=True)
+        )
+        self.sources: dict[str, Positions] = {}  # absent where each version has its own value
+        self._rows = Rows(values)
+
+        kinds = values.column(0).fill_null(DELETE).to_numpy()
+        stored, self._kinds = kinds[: chain.first], kinds[chain.first :]
+        self._stored_visible = (stored != DELETE) & (stored != HIDDEN)
+        self.actions = self._intents() if idle is None else replaced(self._intents(), idle, KEEP)
+        self._drop_losers()
+        self._partial = None
+        if omitted:
+            self.actions, self._partial = partial_deletes(
+                plan, values, chain, self.actions, omitted
+            )
+        if plan.groups:
+            self._contest_groups()
+        self.visible = self._visibility()
+
+    def _intents(self) -> Codes:
+        actions = np.full(self.chain.size, ADD, np.uint8)
+        actions[self._kinds == UPDATE_BEFORE] = _ACTIONS.get(self.plan.on_update_before, KEEP)
+        actions[self._kinds == DELETE] = _ACTIONS.get(self.plan.on_delete, KEEP)
+        return actions
+
+    def _contest(
+        self, arrays: list[pa.Array], entries: Codes | Flags, descending: bool = False
+    ) -> tuple[Positions, Flags]:
+        rows = Rows(pa.record_batch(arrays, [""] * len(arrays)))
+        line = entries.view(np.uint8)[np.newaxis]
+        holders, won = self.chain.contest(line, rows, [range(len(arrays))], descending)
+        return holders[0], won[0]
+
+    def _contest_stamp(self, owner: str, entries: Codes | Flags, *leading: pa.Array) -> Flags:
+        names = self.plan.stamp(owner) if owner in self.plan.stamped else []
+        arrays = [*leading, *(self.arrays[name] for name in names)]
+        holder, won = self._contest(arrays, entries, self.plan.descending)
+        self.sources |= dict.fromkeys(names, holder)
+        return won
+
+    def _drop_losers(self) -> None:
+        """Drop the records that lose as a whole."""
+        plan, previous = self.plan, self.chain.previous
+        if plan.keeps_first:
+            won = ~np.append(self._stored_visible, True)[np.minimum(previous, self.chain.first)]
+        elif plan.version:
+            version = self.arrays[plan.version]
+            ticks = version.view(pa.int64() if version.type.bit_width == 64 else pa.int32())
+            lowest = -(1 << (version.type.bit_width - 1))
+            _, won = self._contest([ticks.fill_null(lowest)], self.actions != KEEP)
+        elif plan.ordering is Ordering.WHOLE_ROW:
+            arrays = [self.arrays[name] for name in plan.sequence]
+            holder, won = self._contest(arrays, self.actions != KEEP, plan.descending)
+            self.sources |= dict.fromkeys(plan.sequence, holder)  # a tombstone keeps these
+        else:
+            return
+        self.actions = replaced(self.actions, ~won, KEEP)
+
+    def _contest_groups(self) -> None:
+        groups, first = self.plan.groups, self.chain.first
+        self._entries = np.zeros((len(groups), self.chain.size), np.uint8)
+        for line, group in zip(self._entries, groups, strict=True):
+            given = np.logical_or.reduce([valid(self.arrays[n][first:]) for n in group.sequence])
+            given &= self.actions != KEEP
+            line[given] = COMPETES
+            line[given & (self._kinds == DELETE) & group.removes_row] = ERASES
+        columns = [list(map(self.values.schema.get_field_index, g.sequence)) for g in groups]
+        self._holders, self._won = self.chain.contest(self._entries, self._rows, columns, False)
+        erased = (self._won & (self._entries == ERASES)).any(axis=0)
+        self.actions = replaced(self.actions, erased, CLEAR)
+        for holder, group in zip(self._holders, groups, strict=True):
+            self.sources |= dict.fromkeys(group.sequence, holder)
+
+    def _visibility(self) -> Flags:
+        """Per version, whether an add follows the key's last removal."""
+        self._effective = actions = self.actions
+        if NEWEST_REMOVAL in self.plan.stamped:
+            entries = np.where(actions == CLEAR, COMPETES, PROBES).astype(np.uint8)
+            current = self._contest_stamp(NEWEST_REMOVAL, entries)
+            self._effective = actions = replaced(actions, ~current, KEEP)
+            decides = self._contest_stamp(NEWEST, (actions == ADD) | (actions == CLEAR))
+            actions = replaced(actions, ~decides, KEEP)
+        if (actions == ADD).all():
+            return np.append(self._stored_visible, np.ones(self.chain.size, np.bool_))
+        last_add = self.chain.follow(replaced(actions, actions == RETRACT, KEEP))
+        visible: Flags = np.append(self._stored_visible, True)[
+            np.minimum(last_add, self.chain.first)
+        ]
+        return visible
+
+    @cached_property
+    def _last_add(self) -> Positions:
+        return self.chain.follow(self._effective)
+
+    def fold_columns(self) -> None:
+        for rule in self.plan.rules:
+            actions = self._column_actions(rule)
+            if rule.name not in self.sources:
+                self._fold_column(rule, actions)
+            if self.plan.lineage:
+                origin = self._origin(rule, actions)
+                self.sources |= {f"{field.name}:{rule.name}": origin for field in (SOURCE, TIME)}
+
+    def _column_actions(self, rule: Rule) -> Codes:
+        actions = self._effective
+        if (omitted := self._omitted.get(rule.name)) is not None:
+            actions = replaced(actions, omitted & (actions == ADD), KEEP)
+        if self._partial is not None:
+            named = self._partial if omitted is None else self._partial & ~omitted
+            actions = replaced(actions, named, CLEAR)
+        if rule.ignores_retraction and (retractions := actions == RETRACT).any():
+            actions = replaced(actions, retractions, KEEP)
+        if rule.group is not None:
+            actions = self._in_group(rule, rule.group, actions)
+        if rule.sources or rule.name in self.plan.stamped:
+            actions = replaced(actions, ~self._outranks(rule, actions), KEEP)
+        if not rule.function.retracts and (actions == RETRACT).any():
+            raise InvalidError(
+                f"column '{rule.name}' cannot take a retraction, since {rule.function.name} cannot "
+                f"be undone. Create the table with 'fields.{rule.name}.ignore-retract' = 'true'."
+            )
+        return actions
+
+    def _in_group(self, rule: Rule, group: int, actions: Codes) -> Codes:
+        behind = ~self._won[group] & (actions != CLEAR)
+        if not rule.aggregated:
+            return replaced(actions, behind, KEEP)
+        actions = replaced(actions, behind & (self._entries[group] == kernel.ABSTAINS), KEEP)
+        return replaced(actions, behind & (actions == ADD), ADD_LATE)
+
+    def _outranks(self, rule: Rule, actions: Codes) -> Flags:
+        """Which records beat the one that set the column, by source and then by sequence."""
+        entries = actions != KEEP
+        if rule.function.pick == kernel.LAST_NON_NULL:
+            entries &= valid(self.arrays[rule.name][self.chain.first :]) | (actions == CLEAR)
+        if not rule.sources:
+            return self._contest_stamp(rule.name, entries)
+        # The best source gets the winning rank, an empty cell none, and a removal tops them all.
+        place = pc.index_in(self.arrays[f"{SOURCE.name}:{rule.name}"], pa.array(rule.sources))
+        removals = np.append(np.zeros(self.chain.first, np.bool_), actions == CLEAR)
+        place = pc.if_else(removals, pa.scalar(-1, place.type), place)
+        rank = place if self.plan.descending else pc.negate(place)
+        codes = replaced(entries.view(np.uint8), actions == CLEAR, ERASES)
+        return self._contest_stamp(rule.name, codes, rank)
+
+    def _fold_column(self, rule: Rule, actions: Codes) -> None:
+        function, name, chain = rule.function, rule.name, self.chain
+        column = self.values.schema.get_field_index(name)
+        try:
+            if function.reducer:
+                self.arrays[name] = function.reducer.fold(chain, actions, self.arrays[name])
+            elif function.method is Method.FIRST:
+                self.sources[name] = chain.follow(self._only_first(rule, actions))
+            elif function.method is not Method.PICK:
+                product = function.method is Method.PRODUCT
+                self.arrays[name] = chain.accumulate(actions, self._rows, column, product)
+            elif actions is self._effective and self._takes_every_value(rule):
+                self.sources[name] = self._last_add
+            else:
+                self.sources[name] = chain.choose(actions, self._rows, column, function.pick)
+        except (ArithmeticError, ValueError) as error:
+            problem = str(error)
+            if isinstance(error, StepError):
+                by_zero = self.arrays[name][chain.first + error.args[0]].as_py() == 0
+                problem = "division by zero" if by_zero else "overflow"
+            advice = "Use a wider type." if problem == "overflow" else "Correct the value."
+            raise InvalidError(
+                f"the {function.name} in column '{name}' ({rule.column.type}) failed: {problem}. "
+                f"{advice}"
+            ) from None
+
+    def _takes_every_value(self, rule: Rule) -> bool:
+        if rule.function.pick == kernel.LAST_NON_NULL:
+            return bool(self.arrays[rule.name][self.chain.first :].null_count == 0)
+        return rule.function.pick == kernel.LAST
+
+    def _only_first(self, rule: Rule, actions: Codes) -> Codes:
+        """A first value is set once the row is visible or, in a group, has a sequence."""
+        started = self.visible
+        if rule.group is not None:
+            sequence = self.plan.groups[rule.group].sequence
+            given = np.logical_or.reduce([valid(self.arrays[name]) for name in sequence])
+            started = given[self._holders[rule.group]]
+        actions = replaced(actions, (actions == ADD) & started[self.chain.previous], KEEP)
+        return replaced(actions, actions == ADD_LATE, SET)
+
+    def _origin(self, rule: Rule, actions: Codes) -> Positions:
+        """Per version, the record that a cell is credited to."""
+        if not rule.aggregated or rule.function.pick == kernel.LAST_NON_NULL:
+            return self.sources[rule.name]
+        actions = replaced(replaced(actions, actions == RETRACT, KEEP), actions == ADD_LATE, ADD)
+        column = self.values.schema.get_field_index(rule.name)
+        return self.chain.choose(actions, self._rows, column, kernel.LAST_NON_NULL)
+
+    def take(self, names: list[str], versions: Positions, records: Positions) -> list[pa.Array]:
+        """Columns at some versions. Each key comes from the record at the same place."""
+        rows = Rows(pa.record_batch([self.arrays[name] for name in names], names))
+        positions = {id(None): versions}
+        arrays = []
+        for column, name in enumerate(names):
+            if name in self.plan.table.primary_key:
+                arrays += take(rows, [column], records + self.chain.first)
+                continue
+            source = self.sources.get(name)
+            if source is not None and id(source) not in positions:
+                positions[id(source)] = source.take(versions)
+            arrays += take(rows, [column], positions[id(source)])
+        return arrays

@@ -1,0 +1,177 @@
+"""Merges one batch of records into the stored rows of their keys."""
+
+from dataclasses import dataclass
+from typing import TypedDict
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from forebay.errors import InvalidError
+from forebay.kernels import Flags, Positions
+from forebay.kernels.changes import DELETE, HIDDEN, INSERT, UPDATE_AFTER, list_changes
+from forebay.kernels.fold import ADD, CLEAR, KEEP, Chain, link
+from forebay.merge.conflicts import find_conflicts
+from forebay.merge.fold import Fold
+from forebay.merge.history import History, find_late, refold
+from forebay.merge.plan import NEWEST, SOURCE, TIME, ColumnList, Ordering, Plan
+from forebay.merge.records import Records
+
+
+class Counters(TypedDict, total=False):
+    serial: int  # the last auto-increment id
+    ordinal: int  # numbers the records of the history, and the conflicts
+
+
+@dataclass(frozen=True)
+class Merged:
+    changes: pa.RecordBatch
+    origins: Positions  # per change, the record that caused it
+    growth: NDArray[np.int8]  # per record, what it did to the number of rows
+    extras: dict[str, pa.RecordBatch]  # "rows", if the changes do not tell the whole new state
+    counters: Counters
+
+
+def merge(
+    plan: Plan,
+    records: Records,
+    key_of: Positions,
+    stored: pa.RecordBatch,
+    *,
+    order: Positions | None,
+    time: int,
+    counters: Counters,
+    history: History,
+) -> Merged:
+    """Row `key_of[i]` of `stored` belongs to record i. Changes follow the records' `order`."""
+    counters = counters.copy()
+    inputs = _inputs(plan, records, time)
+    omitted = records.omitted if plan.column_list is ColumnList.PARTIAL_WRITE else {}
+    if plan.ordering is Ordering.HISTORY:
+        fold, before, last = _fold_with_history(plan, inputs, key_of, stored, history)
+    else:
+        before, last = link(key_of, stored.num_rows, stored.num_rows + 1)
+        fold = Fold(plan, _versions(plan, stored, inputs), Chain(before, len(last) + 1), omitted)
+    first = len(fold.visible) - len(records)  # refolded records come between the two
+    was, now = fold.visible.take(before), fold.visible[first:]
+    if plan.auto_increment:
+        fold = _numbered(fold, now & ~was, omitted, counters)
+    fold.fold_columns()
+
+    logged = _logged(fold, was, omitted)
+    order = np.arange(len(records), dtype=np.int32) if order is None else order
+    order = order if logged.all() else order[logged[order]]
+    kinds, versions, origins = list_changes(order, before, first, fold.visible, plan.before_images)
+    if plan.is_fluss_default and not plan.before_images:
+        # Fluss skips the lookup for such writes, and so cannot tell that a key is new.
+        partial = np.logical_or.reduce([np.zeros_like(now), *omitted.values()])
+        kinds[(kinds == INSERT) & ~partial[origins]] = UPDATE_AFTER
+    columns = fold.take(plan.table.schema.names, versions, origins + (first - fold.chain.first))
+    changes = pa.RecordBatch.from_arrays([kinds, *columns], schema=plan.change_schema)
+    _check_not_null(plan, changes)
+
+    extras = _hidden_state(fold, key_of, last, logged)
+    if plan.ordering is Ordering.HISTORY:
+        ordinals = np.arange(len(records)) + counters.get("ordinal", 0)
+        leading = np.full(len(records), INSERT, np.int8), ordinals
+        extras["history"] = pa.record_batch([*leading, *inputs.columns], plan.history_schema)
+        counters["ordinal"] = int(ordinals[-1]) + 1
+    if plan.lineage:
+        extras["conflicts"] = find_conflicts(fold, inputs, before, counters.get("ordinal", 0))
+        counters["ordinal"] = counters.get("ordinal", 0) + extras["conflicts"].num_rows
+    return Merged(changes, origins, now.view(np.int8) - was.view(np.int8), extras, counters)
+
+
+def _inputs(plan: Plan, records: Records, time: int) -> pa.RecordBatch:
+    kinds = np.full(len(records), INSERT, np.int8) if records.kinds is None else records.kinds
+    columns = [kinds, *records.batch.columns]
+    if plan.lineage:
+        for value, field in ((records.source, SOURCE), (time, TIME)):
+            columns.append(pa.repeat(pa.scalar(value, field.type), len(records)))
+    return pa.RecordBatch.from_arrays(columns, schema=plan.record_schema)
+
+
+def _versions(plan: Plan, stored: pa.RecordBatch, inputs: pa.RecordBatch) -> pa.RecordBatch:
+    columns = inputs.columns[: len(plan.change_schema)]
+    columns += [inputs[fed_by] for fed_by in plan.hidden.values()]
+    offered = pa.RecordBatch.from_arrays(columns, schema=plan.state_schema)
+    return pa.concat_batches([plan.blank, stored, offered])
+
+
+def _fold_with_history(
+    plan: Plan, inputs: pa.RecordBatch, key_of: Positions, stored: pa.RecordBatch, history: History
+) -> tuple[Fold, Positions, Positions]:
+    first = stored.num_rows + 1
+    before, last = link(key_of, stored.num_rows, first)
+    values, chain = _versions(plan, stored, inputs), Chain(before, first)
+    newest, late = find_late(plan, values, chain)
+    idle = None
+    if late.any():
+        again = refold(plan, inputs, key_of, late, first, history)
+        extra = again.records.num_rows
+        before, last = link(key_of, stored.num_rows, first + extra)
+        previous = before.copy()
+        previous[late] = again.ends
+        values = _versions(plan, stored, pa.concat_batches([again.records, inputs]))
+        chain = Chain(np.concatenate([again.previous, previous]), first)
+        idle = np.append(np.zeros(extra, np.bool_), late)
+        newest[newest >= first] += extra
+        newest = np.insert(newest, first, np.zeros(extra, np.int32))
+    fold = Fold(plan, values, chain, {}, idle)
+    fold.sources |= dict.fromkeys(plan.stamp(NEWEST), newest)
+    return fold, before, last
+
+
+def _numbered(fold: Fold, new: Flags, omitted: dict[str, Flags], counters: Counters) -> Fold:
+    """The same fold, with an id in each record that creates its key."""
+    plan, values, chain = fold.plan, fold.values, fold.chain
+    field = values.schema.field(plan.auto_increment)
+    last = counters.get("serial", 0)
+    counters["serial"] = last + int(new.sum())
+    if counters["serial"] >= 1 << (field.type.bit_width - 1):
+        raise InvalidError(f"auto-increment column '{field.name}' has run out of {field.type} ids.")
+    ids = pa.array(last + np.cumsum(new), field.type, mask=~new)
+    column = pa.concat_arrays([values[field.name][: chain.first], ids])
+    values = values.set_column(values.schema.get_field_index(field.name), field, column)
+    unnumbered = omitted.get(field.name, np.zeros_like(new)) & ~new
+    return Fold(plan, values, chain, {**omitted, field.name: unnumbered})
+
+
+def _logged(fold: Fold, was: Flags, omitted: dict[str, Flags]) -> Flags:
+    """Which records the table accepted, whether or not they changed a value."""
+    plan = fold.plan
+    if plan.ordering is Ordering.HISTORY:
+        return np.ones_like(was)
+    logged: Flags = fold.actions != KEEP
+    if plan.is_fluss_default and omitted and len(omitted) == len(plan.rules):
+        logged &= ~np.logical_and.reduce([was, fold.actions == ADD, *omitted.values()])
+    return logged
+
+
+def _check_not_null(plan: Plan, changes: pa.RecordBatch) -> None:
+    for rule in plan.rules:
+        if not rule.column.type.nullable and changes[rule.name].null_count:
+            raise InvalidError(f"this write would leave NULL in the NOT NULL column '{rule.name}'.")
+
+
+def _hidden_state(
+    fold: Fold, key_of: Positions, last: Positions, logged: Flags
+) -> dict[str, pa.RecordBatch]:
+    """The new state of each key that was touched, unless the changelog already tells it."""
+    plan = fold.plan
+    if not plan.hidden and fold.visible[-len(key_of) :].all():
+        return {}
+    final = np.full(len(last), -1, np.int32)  # each key's last accepted record
+    np.maximum.at(final, key_of[logged], np.flatnonzero(logged).astype(np.int32))
+    versions, final = last[final >= 0], final[final >= 0] + (fold.chain.size - len(key_of))
+    emptied = (fold.actions[final] == CLEAR) & (not plan.sequence)
+    kinds = np.where(fold.visible[versions], INSERT, np.where(emptied, DELETE, HIDDEN))
+    if not plan.hidden and HIDDEN not in kinds and not _had_hidden_rows(fold):
+        return {}
+    columns = fold.take(plan.state_schema.names[1:], versions, final)
+    return {"rows": pa.record_batch([kinds.astype(np.int8), *columns], plan.state_schema)}
+
+
+def _had_hidden_rows(fold: Fold) -> bool:
+    """Removing a hidden row logs no change, so only the state can say that it is gone."""
+    return HIDDEN in fold.values.column(0).fill_null(DELETE).to_numpy()

@@ -1,0 +1,147 @@
+"""A table's merge rules, whichever way they were spelled, and the state that they need."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+import pyarrow as pa
+
+from forebay.catalog.definition import CHANGE_TYPE, Definition
+from forebay.catalog.types import Field
+from forebay.merge.functions import LAST_VALUE, Function
+
+KIND = pa.field(CHANGE_TYPE, pa.int8())
+ORDINAL = pa.field("$ordinal", pa.int64())
+RECORD_KIND = pa.field("$kind", pa.int8())
+SOURCE = pa.field("$source", pa.string())
+TIME = pa.field("$time", pa.timestamp("ms", "UTC"))
+
+# The stamps that belong to the row rather than to a column.
+NEWEST, NEWEST_REMOVAL = "$newest", "$removal"
+
+
+class Reaction(Enum):
+    """What a table does with a delete or an update_before."""
+
+    IGNORE = auto()
+    REFUSE = auto()
+    REMOVE = auto()
+    RETRACT = auto()
+
+
+class ColumnList(Enum):
+    """What a write that leaves columns out means."""
+
+    PARTIAL_WRITE = auto()
+    FILL_WITH_NULL = auto()
+    REFUSE = auto()
+
+
+class Ordering(Enum):
+    """How a late record finds its place, cheapest first."""
+
+    ARRIVAL = auto()  # there is no sequence, so none is late
+    WHOLE_ROW = auto()  # it is dropped
+    STAMPS = auto()  # each column remembers the sequence of the record that set it
+    HISTORY = auto()  # the key's records are kept, and folded again
+
+
+@dataclass(frozen=True)
+class Group:
+    sequence: tuple[str, ...]
+    removes_row: bool
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one column outside the key is merged."""
+
+    column: Field
+    function: Function = LAST_VALUE
+    group: int | None = None
+    aggregated: bool = False  # in a group: older records count too
+    ignores_retraction: bool = False
+    sources: tuple[str, ...] = ()  # best first
+
+    @property
+    def name(self) -> str:
+        return self.column.name
+
+
+@dataclass(frozen=True)
+class Plan:
+    table: Definition
+    engine: str
+    rules: tuple[Rule, ...] = ()
+    column_list: ColumnList = ColumnList.FILL_WITH_NULL
+    on_update_before: Reaction = Reaction.REFUSE
+    on_delete: Reaction = Reaction.REFUSE
+    delete_advice: str = ""  # how to have deletes accepted
+    sql_update: bool = False
+    sql_delete: bool = False
+    keeps_first: bool = False
+    version: str | None = None
+    sequence: tuple[str, ...] = ()
+    descending: bool = False
+    ordering: Ordering = Ordering.ARRIVAL
+    groups: tuple[Group, ...] = ()
+    rowkind_field: str | None = None
+    auto_increment: str | None = None
+    before_images: bool = True
+    lineage: bool = False
+
+    @property
+    def is_fluss_default(self) -> bool:
+        return self.engine == "default"
+
+    @cached_property
+    def stamped(self) -> tuple[str, ...]:
+        """The columns, and the two row stamps, for which a sequence is remembered."""
+        if self.ordering is Ordering.HISTORY:
+            return (NEWEST,)
+        if self.ordering is not Ordering.STAMPS:
+            return ()
+        columns = tuple(rule.name for rule in self.rules if not rule.function.commutes)
+        return (*columns, NEWEST, NEWEST_REMOVAL) if self.on_delete is Reaction.REMOVE else columns
+
+    def stamp(self, owner: str) -> list[str]:
+        return [f"$stamp{number}:{owner}" for number in range(len(self.sequence))]
+
+    @cached_property
+    def hidden(self) -> dict[str, str]:
+        """Each hidden column of the state, and the column of a record that feeds it."""
+        hidden = {
+            name: sequence
+            for owner in self.stamped
+            for name, sequence in zip(self.stamp(owner), self.sequence, strict=True)
+        }
+        for rule in self.rules if self.lineage else ():
+            hidden |= {f"{field.name}:{rule.name}": field.name for field in (SOURCE, TIME)}
+        return hidden
+
+    @cached_property
+    def change_schema(self) -> pa.Schema:
+        return self.table.schema.insert(0, KIND)
+
+    @cached_property
+    def record_schema(self) -> pa.Schema:
+        return pa.schema([RECORD_KIND, *self.table.schema, *([SOURCE, TIME] * self.lineage)])
+
+    @cached_property
+    def state_schema(self) -> pa.Schema:
+        hidden = [self.record_schema.field(fed).with_name(n) for n, fed in self.hidden.items()]
+        return pa.schema([*self.change_schema, *hidden])
+
+    @cached_property
+    def history_schema(self) -> pa.Schema:
+        return pa.schema([KIND, ORDINAL, *self.record_schema])
+
+    @cached_property
+    def conflict_schema(self) -> pa.Schema:
+        key = map(self.table.schema.field, self.table.primary_key)
+        texts = ("$column_name", "$kept_source", "$kept_value", "$lost_source", "$lost_value")
+        return pa.schema([KIND, ORDINAL, *key, *((name, pa.string()) for name in texts), TIME])
+
+    @cached_property
+    def blank(self) -> pa.RecordBatch:
+        return pa.record_batch([pa.nulls(1, f.type) for f in self.state_schema], self.state_schema)

@@ -1,0 +1,141 @@
+"""A write's records, and the checks that need no stored row."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from forebay.catalog.cast import BadValueError
+from forebay.catalog.definition import CHANGE_TYPE
+from forebay.errors import InvalidError
+from forebay.kernels import Flags
+from forebay.kernels.changes import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
+from forebay.merge.plan import ColumnList, Plan, Reaction
+
+KIND_NAMES = {
+    INSERT: "insert",
+    UPDATE_BEFORE: "update_before",
+    UPDATE_AFTER: "update_after",
+    DELETE: "delete",
+}
+_SHORT_NAMES = {INSERT: "+I", UPDATE_BEFORE: "-U", UPDATE_AFTER: "+U", DELETE: "-D"}
+
+
+@dataclass(frozen=True)
+class Records:
+    batch: pa.RecordBatch  # the table's columns, with NULL for those left out
+    kinds: NDArray[np.int8] | None = None  # None unless the write brought a `_change_type`
+    omitted: dict[str, Flags] = field(default_factory=dict)  # which records left a column out
+    source: str | None = None
+
+    def __len__(self) -> int:
+        return int(self.batch.num_rows)
+
+    def __getitem__(self, rows: slice | Flags) -> Self:
+        return replace(
+            self,
+            batch=self.batch[rows] if isinstance(rows, slice) else self.batch.filter(rows),
+            kinds=None if self.kinds is None else self.kinds[rows],
+            omitted={name: flags[rows] for name, flags in self.omitted.items()},
+        )
+
+
+def parse_kinds(texts: pa.Array, column: str = CHANGE_TYPE) -> NDArray[np.int8]:
+    """Read `+I`, `-U`, `+U` and `-D`, and in `_change_type` their long names too."""
+    names = [*_SHORT_NAMES.values(), *(KIND_NAMES.values() if column == CHANGE_TYPE else ())]
+    found = pc.index_in(pc.ascii_lower(texts), pa.array([name.lower() for name in names]))
+    if found.null_count:
+        value = texts.filter(found.is_null())[0].as_py()
+        role = "" if column == CHANGE_TYPE else " (the rowkind.field)"
+        raise InvalidError(
+            f"column '{column}'{role} holds {'NULL' if value is None else repr(value)}, "
+            f"but must hold one of {', '.join(names)}."
+        )
+    kinds: NDArray[np.int8] = (found.to_numpy() % len(_SHORT_NAMES) + INSERT).astype(np.int8)
+    return kinds
+
+
+def is_add(kinds: NDArray[np.int8]) -> Flags:
+    flags: Flags = (kinds == INSERT) | (kinds == UPDATE_AFTER)
+    return flags
+
+
+def admit(plan: Plan, records: Records) -> Records:
+    """Refuse what the table refuses, and drop what it ignores."""
+    if records.kinds is None and plan.rowkind_field:
+        kinds = parse_kinds(records.batch[plan.rowkind_field], plan.rowkind_field)
+        records = replace(records, kinds=kinds)
+    adds = None if records.kinds is None else is_add(records.kinds)
+    _check_column_list(plan, records, adds)
+    _check_values(plan, records, adds)
+    if records.kinds is None:
+        return records
+
+    kept = np.ones(len(records), np.bool_)
+    if plan.engine == "log" and (records.kinds != INSERT).any():
+        raise InvalidError(
+            f"table '{plan.table}' has no primary key, so it takes no update or delete."
+        )
+    for kind, reaction in ((UPDATE_BEFORE, plan.on_update_before), (DELETE, plan.on_delete)):
+        if reaction is Reaction.REFUSE and (records.kinds == kind).any():
+            raise InvalidError(
+                f"table '{plan.table}' does not accept a delete or retraction. {plan.delete_advice}"
+            )
+        if reaction is Reaction.IGNORE:
+            kept &= records.kinds != kind
+    return records if kept.all() else records[kept]
+
+
+def _check_column_list(plan: Plan, records: Records, adds: Flags | None) -> None:
+    table = plan.table
+    for name in table.primary_key:
+        if name in records.omitted:
+            raise InvalidError(f"a write to '{table}' must include the key column '{name}'.")
+
+    def any_add(flags: Flags) -> bool:
+        return bool(flags.any() if adds is None else flags[adds].any())
+
+    if serial := plan.auto_increment:
+        given = ~records.omitted.get(serial, np.zeros(len(records), np.bool_))
+        if any_add(given):
+            raise InvalidError(
+                f"column '{serial}' is auto-increment. Write with a column list that leaves it out."
+            )
+    missing = [name for name, flags in records.omitted.items() if any_add(flags)]
+    if missing and plan.column_list is ColumnList.REFUSE:
+        raise InvalidError(
+            f"the {plan.engine} engine of '{table}' takes no partial write, and this one leaves "
+            f"out '{missing[0]}'. Write every column."
+        )
+    if missing and plan.column_list is ColumnList.PARTIAL_WRITE:
+        for rule in plan.rules:
+            if not rule.column.type.nullable and rule.name != serial:
+                raise InvalidError(
+                    f"table '{table}' takes no partial write, because column '{rule.name}' is NOT "
+                    f"NULL, and this one leaves out '{missing[0]}'. Write every column."
+                )
+
+
+def _check_values(plan: Plan, records: Records, adds: Flags | None) -> None:
+    for column in plan.table.columns:
+        if column.type.nullable or column.name == plan.auto_increment:
+            continue
+        if (array := records.batch[column.name]).null_count:
+            nulls = array.is_null().to_numpy(zero_copy_only=False)
+            if adds is not None and column.name not in plan.table.primary_key:
+                nulls &= adds  # a delete need only bring the key
+            if nulls.any():
+                raise BadValueError(column, int(nulls.argmax()), None, "")
+
+    for rule in plan.rules:
+        if rule.sources and records.source not in rule.sources:
+            array = records.batch[rule.name]
+            if pc.count(array if adds is None else array.filter(adds)).as_py():
+                who = f"source '{records.source}'" if records.source else "an unnamed source"
+                raise InvalidError(
+                    f"{who} may not set column '{rule.name}', whose sources are "
+                    f"{', '.join(rule.sources)}. Name one of them, or leave the column NULL."
+                )

@@ -1,0 +1,137 @@
+"""Union Read: one commit of a table, from whichever tiers hold it."""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+
+import pyarrow as pa
+
+from forebay.catalog.values import conform
+from forebay.errors import InvalidError
+from forebay.lake.format import Lake, Snapshot
+from forebay.lake.keeper import LakeKeeper, lake_errors
+from forebay.lake.tiering import buckets_in, dropped_in
+from forebay.log import Record
+from forebay.read.lake_scan import bucket_filter, scan_files
+from forebay.read.scan import Constraints, Scan, count, listed
+from forebay.read.tail import Tails
+from forebay.table import TableReader, View
+from forebay.table.view import is_visible
+
+
+class OpenTable:
+    """Both tiers of a table, under one definition."""
+
+    def __init__(self, hot: TableReader, lake: Lake) -> None:
+        self.hot, self.lake, self.definition = hot, lake, lake.table
+        self.keeper = LakeKeeper(lake, hot)
+        self.tails = Tails(self.keeper, hot.log)
+
+    def pin(self, time: int | None = None) -> "Pinned":
+        return Pinned(self, self.hot.pin() if time is None else self.hot.pin_at(time))
+
+    def require_lake(self) -> LakeKeeper:
+        if not self.definition.storage.lake_enabled:
+            raise InvalidError(
+                f"table '{self.definition}' has no lake. Turn it on with ALTER TABLE ... SET "
+                "('table.datalake.enabled' = 'true')."
+            )
+        return self.keeper
+
+
+class Pinned:
+    def __init__(self, table: OpenTable, view: View) -> None:
+        self.table, self.view, self.definition = table, view, table.definition
+        self._log, self._env = table.hot.log, table.hot.env
+        self.now = self._env.now()
+
+    @cached_property
+    def snapshot(self) -> Snapshot | None:
+        """The newest that holds no later commit."""
+        # With its lake turned off, a key table still has all its rows. A log table may not.
+        if self.definition.primary_key and not self.definition.storage.lake_enabled:
+            return None
+        with lake_errors(self.table.lake):
+            snapshots = self.table.lake.snapshots() if self.definition.has_had_lake else ()
+            return next((s for s in snapshots if s.progress.position <= self.view.position), None)
+
+    def project(self, names: Collection[str] | None) -> pa.Schema:
+        schema = self.definition.schema
+        return schema if names is None else pa.schema(f for f in schema if f.name.lower() in names)
+
+    def unexpired(self, start: int = 0) -> Iterator[Record]:
+        """The records from `start` on that are within the log's TTL."""
+        ttl = self.definition.storage.log_ttl
+        cutoff = 0 if ttl is None else self.now - ttl
+        records = self._log.records(max(start, self._log.seek(cutoff)), self.view.position)
+        return (record for record in records if record.notes["time"] >= cutoff)
+
+    def rows(self, schema: pa.Schema, known: Constraints) -> Scan:
+        if not self.definition.primary_key:
+            return self._appended_rows(schema, known)
+        layout = self.view.trees["rows"].layout
+        for names in (layout.key, layout.key[: layout.prefix]):
+            if (keys := listed(self.definition, names, known)) is not None:
+                return self._looked_up(keys, schema)
+        if self.snapshot and self._log.holds(self.snapshot.progress.position):
+            return self._merged_rows(self.snapshot, schema, known)
+        return Scan(
+            schema,
+            lambda: self.view.scan(self._env.settings, schema.names),
+            lambda: f"0 lake files, {count(self.view.ledger.rows, 'row')} from the state and log",
+        )
+
+    def _looked_up(self, keys: pa.RecordBatch, schema: pa.Schema) -> Scan:
+        return Scan(
+            schema,
+            lambda: (conform(batch, schema) for batch in self.view.lookup_many(keys)),
+            lambda: f"lookup of {count(keys.num_rows, 'key')} in the state",
+        )
+
+    def _merged_rows(self, snapshot: Snapshot, schema: pa.Schema, known: Constraints) -> Scan:
+        with lake_errors(self.table.lake):
+            tail = self.table.tails.between(snapshot, self.view)
+        cold = scan_files(self.table.lake, tail.files, tail.hidden, schema, known)
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            yield from cold.batches()
+            for batch, _ in tail.rows.scan(self._env.settings, is_visible, schema.names):
+                yield conform(batch, schema)
+
+        return Scan(schema, batches, lambda: _both(snapshot, cold, tail.changes))
+
+    def _appended_rows(self, schema: pa.Schema, known: Constraints) -> Scan:
+        snapshot, may_hold = self.snapshot, bucket_filter(self.definition, known)
+        start = snapshot.progress.position if snapshot else 0
+        first = self._log.segments()[0]
+
+        def tail() -> Iterator[Record]:
+            if self.definition.storage.lake_enabled:  # rows wait here until they are tiered
+                return self._log.records(max(start, first), self.view.position)
+            return self.unexpired(start)
+
+        def hot() -> Iterator[pa.RecordBatch]:
+            for record in tail():
+                pairs = buckets_in(record, self.view)
+                yield from (conform(batch, schema) for bucket, batch in pairs if may_hold(bucket))
+
+        def hot_rows() -> int:
+            return sum(batch.num_rows for batch in hot())
+
+        if snapshot is None:
+            return Scan(schema, hot, lambda: f"0 lake files, {count(hot_rows(), 'log row')}")
+        with lake_errors(self.table.lake):
+            files = self.table.lake.files(snapshot)
+        if self.definition.partition_key:
+            dropped = {partition for record in tail() for partition in dropped_in(record)}
+            files = [file for file in files if file.bucket[0] not in dropped]
+        cold = scan_files(self.table.lake, files, {}, schema, known)
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            yield from cold.batches()
+            yield from hot()
+
+        return Scan(schema, batches, lambda: _both(snapshot, cold, hot_rows()))
+
+
+def _both(snapshot: Snapshot, cold: Scan, log_rows: int) -> str:
+    return f"Union Read of snapshot {snapshot.id}: {cold.explain()}, {count(log_rows, 'log row')}"

@@ -1,0 +1,220 @@
+"""The tables behind a `$`: the changelog, the lake alone, and the audit of sources."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forebay.catalog.definition import CHANGE_TYPE, COMMIT_TIMESTAMP, LOG_OFFSET
+from forebay.catalog.values import conform
+from forebay.errors import InvalidError, NotFoundError, did_you_mean
+from forebay.kernels.changes import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
+from forebay.lake.format import Snapshot
+from forebay.lake.keeper import lake_errors
+from forebay.merge.plan import SOURCE, TIME
+from forebay.merge.records import KIND_NAMES
+from forebay.read.lake_scan import scan_files
+from forebay.read.pinned import Pinned
+from forebay.read.scan import Constraints, Scan, count
+from forebay.state.tree import not_deleted
+from forebay.table.ledger import spans
+from forebay.table.routing import partition_name
+from forebay.table.view import is_visible
+
+SNAPSHOT_ID = "scan.snapshot-id"
+
+_STAMPS = [(CHANGE_TYPE, pa.string()), (LOG_OFFSET, pa.int64()), (COMMIT_TIMESTAMP, TIME.type)]
+_LAKE_SUFFIXES = ("lake", "lake$files")
+
+
+def open_scan(
+    pinned: Pinned,
+    suffix: str,
+    names: Collection[str] | None,
+    known: Constraints,
+    hints: Mapping[str, str],
+) -> Scan:
+    """`names`, in lower case, are the columns needed. A scan may bring others too."""
+    for key in hints:
+        if key != SNAPSHOT_ID or suffix not in _LAKE_SUFFIXES:
+            raise InvalidError(
+                f"the hint '{key}' is not supported here. t$lake takes '{SNAPSHOT_ID}'."
+            )
+    if not suffix:
+        return pinned.rows(pinned.project(names), known)
+    if suffix == "lake":
+        return _lake(pinned, _snapshot(pinned, hints), pinned.project(names), known)
+    if suffix == "lake$files":
+        return _files(pinned, _snapshot(pinned, hints))
+    if suffix not in _SUFFIXES:
+        name, known_names = pinned.definition.name, [*_SUFFIXES, *_LAKE_SUFFIXES]
+        hint = did_you_mean(f"{name}${suffix}", [f"{name}${each}" for each in known_names])
+        raise NotFoundError(f"there is no table '{name}${suffix}'.{hint}")
+    return _SUFFIXES[suffix](pinned)
+
+
+def _snapshot(pinned: Pinned, hints: Mapping[str, str]) -> Snapshot | None:
+    lake = pinned.table.require_lake().lake
+    if SNAPSHOT_ID not in hints:
+        return pinned.snapshot
+    with lake_errors(lake):
+        found = next((s for s in lake.snapshots() if str(s.id) == hints[SNAPSHOT_ID].strip()), None)
+    if found is None:
+        name = pinned.definition.name
+        raise NotFoundError(
+            f"there is no snapshot '{hints[SNAPSHOT_ID]}'. See {name}$lake$snapshots."
+        )
+    return found
+
+
+def _lake(pinned: Pinned, snapshot: Snapshot | None, schema: pa.Schema, known: Constraints) -> Scan:
+    lake = pinned.table.lake
+    with lake_errors(lake):
+        files = lake.files(snapshot) if snapshot else []
+        hidden = pinned.table.keeper.hidden.load(snapshot) if snapshot else {}
+    return scan_files(lake, files, hidden, schema, known)
+
+
+def _listing(fields: Mapping[str, pa.DataType], rows: list[tuple[object, ...]]) -> Scan:
+    records = [dict(zip(fields, row, strict=True)) for row in rows]
+    return Scan.of(pa.RecordBatch.from_pylist(records, pa.schema(fields)), "the lake's metadata")
+
+
+def _snapshots(pinned: Pinned) -> Scan:
+    lake = pinned.table.require_lake().lake
+    with lake_errors(lake):
+        rows = [(s.id, s.kind, s.time, s.records) for s in lake.snapshots()]
+    fields = {"snapshot_id": pa.int64(), "commit_kind": pa.string(), "commit_time": TIME.type}
+    return _listing(fields | {"total_record_count": pa.int64()}, [*reversed(rows)])
+
+
+def _files(pinned: Pinned, snapshot: Snapshot | None) -> Scan:
+    lake = pinned.table.lake
+    with lake_errors(lake):
+        files = lake.files(snapshot) if snapshot else []
+    fields = {"partition": pa.string(), "bucket": pa.int32(), "file_path": pa.string()}
+    fields |= {"record_count": pa.int64(), "file_size_in_bytes": pa.int64()}
+    rows: list[tuple[object, ...]] = [
+        (
+            partition_name(pinned.definition, file.bucket[0]) or None,
+            file.bucket[1],
+            f"{lake.store.location}/{file.path}",
+            file.rows,
+            file.bytes,
+        )
+        for file in files
+    ]
+    return _listing(fields, rows)
+
+
+def _changes(pinned: Pinned) -> Iterator[tuple[np.ndarray, np.ndarray, int, pa.RecordBatch]]:
+    """Per record: the kinds, offsets, time and rows of its changes."""
+    table, ledger = pinned.definition, pinned.view.ledger
+    for record in pinned.unexpired():
+        kept = [(s, b) for s, b in spans(record) if table.primary_key or ledger.holds(s.partition)]
+        if kept:
+            whole = len(kept) == len(record.notes["spans"])
+            batch = record.batch("changes") if whole else pa.concat_batches([b for _, b in kept])
+            offsets = np.concatenate([np.arange(s.offset, s.offset + s.size) for s, _ in kept])
+            yield (
+                batch.column(0).to_numpy(),
+                offsets,
+                record.notes["time"],
+                conform(batch, table.schema),
+            )
+
+
+def _stamps(
+    names: Mapping[int, str], kinds: np.ndarray, offsets: np.ndarray, time: int
+) -> list[pa.Array]:
+    texts = pa.array([names.get(kind) for kind in range(DELETE + 1)]).take(kinds)
+    return [texts, pa.array(offsets), pa.repeat(pa.scalar(time, TIME.type), len(kinds))]
+
+
+def _from_log(
+    pinned: Pinned, schema: pa.Schema, batches: Callable[[], Iterator[pa.RecordBatch]]
+) -> Scan:
+    return Scan(schema, batches, lambda: count(sum(len(c[0]) for c in _changes(pinned)), "log row"))
+
+
+def _changelog(pinned: Pinned) -> Scan:
+    schema = pa.schema([*_STAMPS, *pinned.definition.schema])
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for kinds, offsets, time, rows in _changes(pinned):
+            yield pa.record_batch(
+                [*_stamps(KIND_NAMES, kinds, offsets, time), *rows.columns], schema
+            )
+
+    return _from_log(pinned, schema, batches)
+
+
+def _binlog(pinned: Pinned) -> Scan:
+    if not pinned.definition.primary_key or not pinned.view.plan.before_images:
+        raise InvalidError(
+            f"table '{pinned.definition}' has no binlog, which needs a primary key and "
+            "'table.changelog.image' = 'FULL'. Read its $changelog."
+        )
+    row = pa.struct(pinned.definition.schema)
+    schema = pa.schema([*_STAMPS, ("before", row), ("after", row)])
+    names = {**KIND_NAMES, UPDATE_BEFORE: "update"}
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for kinds, offsets, time, rows in _changes(pinned):
+            at = np.flatnonzero(kinds != UPDATE_AFTER)  # which directly follows its update_before
+            kinds, structs = kinds[at], rows.to_struct_array()
+            before = structs.take(pa.array(at, mask=kinds == INSERT))
+            after = structs.take(pa.array(at + (kinds == UPDATE_BEFORE), mask=kinds == DELETE))
+            yield pa.record_batch(
+                [*_stamps(names, kinds, offsets[at], time), before, after], schema
+            )
+
+    return _from_log(pinned, schema, batches)
+
+
+def _audit_schema(pinned: Pinned, *texts: str) -> pa.Schema:
+    table = pinned.definition
+    if not pinned.view.plan.lineage:
+        raise InvalidError(
+            f"table '{table}' keeps no lineage. Create it with 'table.lineage' = 'true'."
+        )
+    key = map(table.schema.field, table.primary_key)
+    return pa.schema([*key, *((name, pa.string()) for name in texts), _STAMPS[-1]])
+
+
+def _lineage(pinned: Pinned) -> Scan:
+    schema, view = _audit_schema(pinned, "column_name", "source"), pinned.view
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for batch, _ in view.trees["rows"].scan(pinned.table.hot.env.settings, is_visible):
+            key = batch.select(pinned.definition.primary_key).columns
+            for rule in view.plan.rules:
+                origin = (batch[f"{field.name}:{rule.name}"] for field in (SOURCE, TIME))
+                cells = pa.record_batch([*key, pa.repeat(rule.name, len(batch)), *origin], schema)
+                yield cells.filter(batch[rule.name].is_valid())
+
+    return Scan(schema, batches, lambda: f"{count(view.ledger.rows, 'row')} from the state")
+
+
+def _conflicts(pinned: Pinned) -> Scan:
+    texts = "column_name", "kept_source", "kept_value", "lost_source", "lost_value"
+    schema, ttl = _audit_schema(pinned, *texts), pinned.definition.storage.lineage_ttl
+    cutoff = pa.scalar(0 if ttl is None else max(pinned.now - ttl, 0), TIME.type)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        tree = pinned.view.trees["conflicts"]
+        for batch, _ in tree.scan(pinned.table.hot.env.settings, not_deleted):
+            current = batch.filter(pc.greater_equal(batch[TIME.name], cutoff))
+            yield pa.record_batch(current.columns[2:], schema)
+
+    return Scan(schema, batches, lambda: "the conflicts in the state")
+
+
+_SUFFIXES: dict[str, Callable[[Pinned], Scan]] = {
+    "changelog": _changelog,
+    "binlog": _binlog,
+    "lake$snapshots": _snapshots,
+    "lineage": _lineage,
+    "conflicts": _conflicts,
+}

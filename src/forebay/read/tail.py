@@ -1,0 +1,83 @@
+"""The log after a key table's lake snapshot: each key's newest row, and the lake rows it hides."""
+
+import threading
+from dataclasses import dataclass
+from typing import Self
+
+import pyarrow as pa
+
+from forebay.catalog.values import conform
+from forebay.kernels.changes import DELETE, UPDATE_AFTER
+from forebay.lake.format import Bucket, Hidden, LakeFile, Snapshot
+from forebay.lake.hidden import supersede
+from forebay.lake.keeper import LakeKeeper
+from forebay.lake.tiering import buckets_in
+from forebay.log import LogReader
+from forebay.state import Layout, Tree
+from forebay.table import View
+
+
+@dataclass(frozen=True)
+class Tail:
+    snapshot: Snapshot
+    files: list[LakeFile]
+    hidden: Hidden
+    rows: Tree
+    position: int
+    changes: int = 0
+
+    def extended(self, keeper: LakeKeeper, log: LogReader, view: View) -> Self:
+        rows, hidden, changes, lake = self.rows, dict(self.hidden), self.changes, keeper.lake
+        replaced: dict[Bucket, list[pa.RecordBatch]] = {}
+
+        def hide() -> None:
+            for bucket, keys in replaced.items():
+                files = [file for file in self.files if file.bucket == bucket]
+                hidden.update(supersede(lake, files, pa.concat_batches(keys), hidden))
+            replaced.clear()
+
+        start = self.position
+        for record in log.records(self.position, view.position):
+            if record.notes["spans"]:
+                rows = rows.with_rows(conform(record.batch("changes"), rows.layout.schema), 0, 0)
+            for bucket, batch in buckets_in(record, view):
+                # An insert's key has no visible row in the lake, or a delete has hidden it.
+                kinds = batch.column(0).to_numpy()
+                keys = batch.select(lake.table.trimmed_key)
+                keys = keys.filter((kinds == UPDATE_AFTER) | (kinds == DELETE))
+                replaced.setdefault(bucket, []).append(keys)
+                changes += batch.num_rows
+            if record.end - start > lake.env.settings.tier_bytes:
+                hide()
+                start = record.end
+        hide()
+        return type(self)(self.snapshot, self.files, hidden, rows, view.position, changes)
+
+
+class Tails:
+    """Keeps the last tail, so that the next read only adds what was written since."""
+
+    def __init__(self, keeper: LakeKeeper, log: LogReader) -> None:
+        self._keeper, self._log = keeper, log
+        self._lock = threading.Lock()
+        self._last: Tail | None = None
+
+    def between(self, snapshot: Snapshot, view: View) -> Tail:
+        with self._lock:
+            tail = self._last
+            if not tail or tail.snapshot.token != snapshot.token or tail.position > view.position:
+                tail = self._empty(snapshot, view)
+            if tail.position < view.position:
+                tail = tail.extended(self._keeper, self._log, view)
+            self._last = tail
+            return tail
+
+    def _empty(self, snapshot: Snapshot, view: View) -> Tail:
+        lake, table = self._keeper.lake, view.plan.table
+        layout = Layout(
+            view.plan.change_schema, table.primary_key, 0, table.seed, lake.env.settings.hash_mask
+        )
+        hidden = self._keeper.hidden.load(snapshot)
+        return Tail(
+            snapshot, lake.files(snapshot), hidden, Tree(layout), snapshot.progress.position
+        )

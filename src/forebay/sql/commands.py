@@ -1,0 +1,117 @@
+"""USE, SET, RESET and CALL."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forebay.errors import InvalidError, OptionWarning, did_you_mean
+from forebay.lake.format import Snapshot
+from forebay.read import OpenTable
+from forebay.read.scan import count
+from forebay.sql.session import RUNTIME_MODE, SOURCE, TIME_ZONE, Output, Session
+from forebay.sql.words import Words
+from forebay.table.keys import to_keys
+from forebay.table.partitions import purge_conflicts
+from forebay.warehouse.upkeep import expire
+
+_SETTINGS = (RUNTIME_MODE, SOURCE, TIME_ZONE)
+_TUNING = (
+    "execution.checkpointing.",
+    "parallelism.default",
+    "pipeline.name",
+    "sql-client.",
+    "table.dml-sync",
+    "table.exec.mini-batch.",
+    "table.exec.resource.",
+    "table.optimizer.",
+)
+
+
+def use(session: Session, words: Words) -> None:
+    name = words.name()
+    words.end()
+    session.database = session.warehouse.catalog.database(name)
+
+
+def set_(session: Session, words: Words) -> Output | None:
+    if words.at_end:
+        words.end()
+        settings = {RUNTIME_MODE: "batch", TIME_ZONE: session.zone} | session.settings
+        return Output.of({"key": list(settings), "value": list(settings.values())})
+    key, value = words.pair(words.string, words.value)
+    words.end()
+    if not isinstance(value, str) or not value:
+        raise InvalidError(f"the value of '{key}' must be a string, and not an empty one.")
+    if key == RUNTIME_MODE and value.lower() != "batch":
+        raise InvalidError(f"'{key}' = '{value}' is not supported. The mode is 'batch'.")
+    if key == TIME_ZONE:
+        _check_zone(session, value)
+    if _is_honoured(key):
+        session.settings[key] = value
+    return None
+
+
+def reset(session: Session, words: Words) -> None:
+    key = None if words.at_end else words.string()
+    words.end()
+    if key is None:
+        session.settings.clear()
+    elif _is_honoured(key):
+        session.settings.pop(key, None)
+
+
+def _is_honoured(key: str) -> bool:
+    if key.startswith(_TUNING):
+        warnings.warn(f"setting '{key}' has no effect in forebay", OptionWarning, stacklevel=2)
+    elif key not in _SETTINGS:
+        raise InvalidError(f"setting '{key}' is not supported.{did_you_mean(key, _SETTINGS)}")
+    return key in _SETTINGS
+
+
+def _check_zone(session: Session, zone: str) -> None:
+    """Both Arrow, which converts writes, and DuckDB, which runs queries, must know it."""
+    try:
+        pc.assume_timezone(pa.array([0], pa.timestamp("s")), zone)
+    except pa.ArrowException:
+        raise InvalidError(f"unknown time zone '{zone}'. Use a name like 'Europe/Paris'.") from None
+    session.duck.get().cursor("", zone).close()
+
+
+def call(session: Session, words: Words) -> Output:
+    name = ".".join(words.table_name("sys")).lower()
+    if name not in _PROCEDURES:
+        raise InvalidError(f"there is no procedure '{name}'.{did_you_mean(name, _PROCEDURES)}")
+    table, *arguments = words.items(words.value)
+    words.end()
+    if not isinstance(table, str) or (arguments and name != "sys.purge_conflicts"):
+        raise InvalidError(f"call it with the table's name, as in CALL {name}('orders').")
+    session.warehouse.check_writable()
+    opened = session.warehouse.open(session.table(table))
+    return Output(status=_PROCEDURES[name](session, opened, arguments))
+
+
+def _outcome(snapshot: Snapshot | None) -> str:
+    return f"Committed lake snapshot {snapshot.id}" if snapshot else "Nothing to do"
+
+
+def _expire(session: Session, table: OpenTable, arguments: list[Any]) -> str:
+    table.require_lake()
+    expire(table, snapshots=True)
+    return "OK"
+
+
+def _purge(session: Session, table: OpenTable, arguments: list[Any]) -> str:
+    key = to_keys(table.definition, [tuple(arguments)], zone=session.zone)
+    purged = purge_conflicts(session.warehouse.writer(table.definition), key)
+    return f"{count(purged, 'conflict')} purged"
+
+
+_PROCEDURES: dict[str, Callable[[Session, OpenTable, list[Any]], str]] = {
+    "sys.tier": lambda _, table, __: _outcome(table.require_lake().tier()),
+    "sys.compact": lambda _, table, __: _outcome(table.require_lake().compact(fully=True)),
+    "sys.expire_snapshots": _expire,
+    "sys.purge_conflicts": _purge,
+}

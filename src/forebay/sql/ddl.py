@@ -1,0 +1,192 @@
+"""CREATE, ALTER and DROP."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from forebay.catalog import options, types
+from forebay.catalog.definition import Definition
+from forebay.catalog.types import DataType, Field
+from forebay.errors import InvalidError
+from forebay.sql.session import Session
+from forebay.sql.words import Words
+from forebay.table.partitions import add_partition, drop_partitions
+
+_SYNONYMS = {
+    "INTEGER": "INT",
+    "DEC": "DECIMAL",
+    "NUMERIC": "DECIMAL",
+    "VARCHAR": "STRING",
+    "VARBINARY": "BYTES",
+}
+_ROOTS = sorted(types.SCALARS | types.NESTED | _SYNONYMS.keys())
+_MAX_NESTING = 16
+
+
+def data_type(words: Words, depth: int = 0) -> DataType:
+    spelled = next((root for root in _ROOTS if words.accept(root)), None)
+    if spelled is None or depth > _MAX_NESTING:
+        words.refuse("a data type" if spelled is None else "less nesting", _ROOTS)
+    root = _SYNONYMS.get(spelled, spelled)
+    if root in types.NESTED:
+        result = DataType(root, fields=_parts(words, root, depth + 1))
+    else:
+        takes_size = root in types.SIZES or spelled.startswith("VAR")
+        sizes = words.items(words.integer) if takes_size and words.sees("(") else []
+        if len(sizes) > (2 if root == "DECIMAL" else 1):
+            words.refuse(f"fewer numbers after {spelled}")
+        if root == "TIMESTAMP" and words.accept("WITH LOCAL TIME ZONE"):
+            root = "TIMESTAMP_LTZ"
+        for noise in ("PRECISION", "WITHOUT TIME ZONE"):
+            words.accept(noise)
+        # As in Fluss, VARCHAR(n) is STRING and VARBINARY(n) is BYTES.
+        sizes = (sizes or [types.SIZES[root][0]]) if root in types.SIZES else []
+        result = DataType(root, *sizes[:1], scale=sum(sizes[1:]))
+    if words.accept("NOT NULL"):
+        return result.not_null()
+    words.accept("NULL")
+    return result
+
+
+def _parts(words: Words, root: str, depth: int) -> tuple[Field, ...]:
+    if root == "ROW":
+        brackets = "()" if words.sees("(") else "<>"
+        return tuple(words.items(lambda: Field(words.name(), data_type(words, depth)), *brackets))
+    parts = words.items(lambda: data_type(words, depth), "<", ">")
+    if len(parts) != (1 if root == "ARRAY" else 2):
+        raise InvalidError("write these types as ARRAY<element> and MAP<key, value>.")
+    if root == "ARRAY":
+        return (Field("element", parts[0]),)
+    return Field("key", parts[0].not_null()), Field("value", parts[1])
+
+
+def _comment(words: Words) -> str | None:
+    return words.string() if words.accept("COMMENT") else None
+
+
+def _column(words: Words, keys: list[tuple[str, ...]]) -> Field:
+    """Read a column. If it declares itself the primary key, add that to `keys`."""
+    if words.sees("WATERMARK FOR"):
+        raise InvalidError("forebay has no event-time windows, so no WATERMARK. Remove it.")
+    name = words.name()
+    if words.sees("AS"):
+        raise InvalidError(f"'{name}' is a computed column. Compute it in the query instead.")
+    column = Field(name, data_type(words), _comment(words))
+    if _primary_key(words):
+        keys.append((name,))
+        words.accept("NOT ENFORCED")
+    return replace(column, comment=_comment(words) or column.comment)
+
+
+def _primary_key(words: Words) -> bool:
+    if words.accept("CONSTRAINT"):
+        words.name()
+        return bool(words.expect("PRIMARY KEY"))
+    return words.accept("PRIMARY KEY")
+
+
+def _options(words: Words) -> dict[str, str]:
+    values = words.pairs(words.string, words.string)
+    options.check_names(values)
+    return values
+
+
+def create(session: Session, words: Words) -> None:
+    what, if_absent = words.expect("TABLE", "DATABASE"), words.accept("IF NOT EXISTS")
+    if what == "DATABASE":
+        name = words.name()
+        words.end()
+        return session.warehouse.create_database(name, if_absent)
+
+    database, name = words.table_name(session.database)
+    columns: list[Field] = []
+    keys: list[tuple[str, ...]] = []
+
+    def element() -> None:
+        if _primary_key(words):
+            keys.append(tuple(words.items(words.name)))
+            words.accept("NOT ENFORCED")
+        else:
+            columns.append(_column(words, keys))
+
+    if words.sees("AS") or words.sees("WITH"):
+        raise InvalidError("CREATE TABLE needs its columns. Fill it with INSERT INTO ... SELECT.")
+    words.items(element)
+    if len(keys) > 1:
+        raise InvalidError("a table has one primary key. Write PRIMARY KEY (a, b) for two columns.")
+    comment = _comment(words)
+    partition_key = tuple(words.items(words.name)) if words.accept("PARTITIONED BY") else ()
+    values = _options(words) if words.accept("WITH") else {}
+    words.end()
+    key = keys[0] if keys else ()
+    table = Definition(database, name, tuple(columns), key, partition_key, values, comment)
+    return session.warehouse.create_table(table, if_absent)
+
+
+def drop(session: Session, words: Words) -> None:
+    what, if_present = words.expect("TABLE", "DATABASE"), words.accept("IF EXISTS")
+    warehouse, catalog = session.warehouse, session.warehouse.catalog
+    warehouse.check_writable()
+    if what == "TABLE":
+        name = words.table_name(session.database)
+        words.end()
+        if catalog.find_table(*name) or not if_present:
+            warehouse.drop_table(catalog.table(*name))
+        return
+    database = words.name()
+    cascade = not words.accept("RESTRICT") and words.accept("CASCADE")
+    words.end()
+    if catalog.find_database(database) or not if_present:
+        warehouse.drop_database(database, cascade)
+
+
+def alter(session: Session, words: Words) -> None:
+    words.expect("TABLE")
+    table = session.warehouse.catalog.table(*words.table_name(session.database))
+    action = words.expect("ADD", "DROP", "SET", "RESET")
+    quiet = words.accept("IF NOT EXISTS" if action == "ADD" else "IF EXISTS")
+    if action == "DROP" or quiet or words.sees("PARTITION ("):
+        words.expect("PARTITION")
+        values = words.pairs(words.name, words.value)
+        words.end()
+        change = add_partition if action == "ADD" else drop_partitions
+        change(session.warehouse.writer(table), values, session.zone, quiet)
+    elif action == "ADD":
+        columns = _added_columns(words)
+        session.warehouse.alter_table(
+            table, lambda old: replace(old, columns=old.columns + columns)
+        )
+    else:
+        given = _options(words) if action == "SET" else {}
+        removed = words.items(words.string) if action == "RESET" else []
+        words.end()
+        options.check_names(removed)
+        _check_alterable([*given, *removed])
+
+        def changed(old: Definition) -> Definition:
+            kept = {key: value for key, value in old.options.items() if key not in removed}
+            return replace(old, options=kept | given)
+
+        session.warehouse.alter_table(table, changed)
+
+
+def _added_columns(words: Words) -> tuple[Field, ...]:
+    keys: list[tuple[str, ...]] = []
+    words.accept("COLUMN")
+    columns = (
+        words.items(lambda: _column(words, keys)) if words.sees("(") else [_column(words, keys)]
+    )
+    words.end()
+    if keys or not all(column.type.nullable for column in columns):
+        raise InvalidError(
+            "an added column is NULL in old rows, so it cannot be NOT NULL or a key."
+        )
+    return tuple(columns)
+
+
+def _check_alterable(keys: Iterable[str]) -> None:
+    for key in keys:
+        if key not in options.ALTERABLE and (key in options.KNOWN or key.startswith("fields.")):
+            raise InvalidError(
+                f"option '{key}' is fixed when a table is created. Create a new table and copy the "
+                f"rows. These can change: {', '.join(options.ALTERABLE)}."
+            )

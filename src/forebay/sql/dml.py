@@ -1,0 +1,152 @@
+"""INSERT, UPDATE and DELETE. Each reads the state from before it began, and is one commit."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+from sqlglot import exp
+
+from forebay.catalog.cast import BadValueError, cast
+from forebay.catalog.definition import CHANGE_TYPE, Definition
+from forebay.catalog.types import Field
+from forebay.catalog.values import from_python
+from forebay.errors import InvalidError
+from forebay.merge import Plan
+from forebay.read.scan import count
+from forebay.sql.dialect import table_options
+from forebay.sql.pushdown import NOT_CONSTANT, constant
+from forebay.sql.query import Query, evaluate
+from forebay.sql.session import Output, Session
+from forebay.table.inputs import write
+
+Statement: TypeAlias = exp.Insert | exp.Update | exp.Delete
+
+_CLAUSES = {"this", "expression", "expressions", "where", "with_"}
+
+
+def run(session: Session, statement: Statement, params: Sequence[Any]) -> Output:
+    writer = session.warehouse.writer(_target(session, statement))
+    with writer.exclusive():
+        table = writer.plan.table
+        names = _written_columns(writer.plan, statement)
+        if isinstance(statement.expression, exp.Values) and not statement.args.get("with_"):
+            data: object = _values(session, table, names, statement.expression, params)
+        else:
+            output = Query(session, source_query(session, statement), params).run()
+            _check_width(table, names, len(output.schema))
+            data = _renamed(output.batches, names)
+        _, rows, _ = write(writer, data, session.source, session.zone)
+    verb = {exp.Insert: "written", exp.Update: "updated", exp.Delete: "deleted"}[type(statement)]
+    return Output(status=f"{count(rows, 'row')} {verb}")
+
+
+def _table_node(statement: Statement) -> exp.Table:
+    target = statement.this.this if isinstance(statement.this, exp.Schema) else statement.this
+    if not isinstance(target, exp.Table) or not isinstance(target.this, exp.Identifier):
+        raise InvalidError(f"{statement.key.upper()} needs the name of a table.")
+    return target
+
+
+def _target(session: Session, statement: Statement) -> Definition:
+    node, verb = _table_node(statement), statement.key.upper()
+    extras = {key for key, value in statement.args.items() if value} - _CLAUSES
+    extras |= {key for key, value in node.args.items() if value} - {"this", "db", "alias"}
+    if extras or table_options(node):
+        clause = min(extras, default="hint").strip("_").upper()
+        raise InvalidError(f"{verb} with {clause} is not supported. Use a plain {verb}.")
+    if "$" in node.name:
+        raise InvalidError(f"'{node.name}' is read-only. Write to '{node.name.partition('$')[0]}'.")
+    return session.warehouse.catalog.table(node.db or session.database, node.name)
+
+
+def _written_columns(plan: Plan, statement: Statement) -> list[str]:
+    table, names = plan.table, list(plan.table.schema.names)
+    if isinstance(statement, exp.Insert):
+        listed = statement.this.expressions if isinstance(statement.this, exp.Schema) else None
+        return list(table.resolve(column.name for column in listed)) if listed else names
+    if isinstance(statement, exp.Delete):
+        if not plan.sql_delete:
+            advice = plan.delete_advice
+            raise InvalidError(f"table '{table}' ({plan.engine}) does not take DELETE. {advice}")
+        return [*names, CHANGE_TYPE]
+    if not plan.sql_update:
+        reason = (
+            f"auto-increment column '{plan.auto_increment}'" if plan.auto_increment else plan.engine
+        )
+        raise InvalidError(f"table '{table}' ({reason}) does not take UPDATE. Use INSERT.")
+    return names
+
+
+def source_query(session: Session, statement: Statement) -> exp.Expr:
+    """The query whose rows the statement writes."""
+    if isinstance(statement, exp.Insert):
+        if statement.expression is None:
+            raise InvalidError("INSERT needs VALUES or a SELECT.")
+        select = exp.select("*").from_(exp.Subquery(this=statement.expression.copy()))
+    else:
+        table = _target(session, statement)
+        items: dict[str, exp.Expr] = {n: exp.column(n, quoted=True) for n in table.schema.names}
+        items |= _assignments(table, statement.expressions)
+        if isinstance(statement, exp.Delete):
+            items[CHANGE_TYPE] = exp.Literal.string("delete")
+        columns = [
+            item.as_(f"${number}", quoted=True) for number, item in enumerate(items.values())
+        ]
+        select = exp.select(*columns).from_(_table_node(statement).copy())
+    for clause in ("where", "with_"):
+        if node := statement.args.get(clause):
+            select.set(clause, node.copy())
+    return select
+
+
+def _assignments(table: Definition, pairs: list[exp.Expr]) -> dict[str, exp.Expr]:
+    if not all(isinstance(pair, exp.EQ) and isinstance(pair.this, exp.Column) for pair in pairs):
+        raise InvalidError("UPDATE takes a list of `column = value` after SET.")
+    names = table.resolve((pair.this.name for pair in pairs), "SET")
+    for name in names:
+        if name in table.primary_key:
+            raise InvalidError(f"UPDATE cannot set the key column '{name}'. Delete and insert.")
+    return {name: pair.expression for name, pair in zip(names, pairs, strict=True)}
+
+
+def _check_width(table: Definition, names: list[str], width: int) -> None:
+    if width != len(names):
+        raise InvalidError(
+            f"the INSERT into '{table}' has {count(width, 'value')} in a row, but "
+            f"{count(len(names), 'column')}: {', '.join(names)}."
+        )
+
+
+def _renamed(batches: Iterator[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:
+    return (batch.rename_columns(names) for batch in batches)
+
+
+def _values(
+    session: Session, table: Definition, names: list[str], values: exp.Values, params: Sequence[Any]
+) -> pa.RecordBatch:
+    """Each cell converts to its column by itself, where DuckDB would find one type for all."""
+    rows = [row.expressions for row in values.expressions]
+    for row in rows:
+        _check_width(table, names, len(row))
+    cells = zip(map(table.column, names), zip(*rows, strict=True), strict=True)
+    return pa.record_batch(
+        [_column(session, column, each, params) for column, each in cells], names
+    )
+
+
+def _column(
+    session: Session, column: Field, cells: Sequence[exp.Expr], params: Sequence[Any]
+) -> pa.Array:
+    plain = [constant(cell, params) for cell in cells]
+    computed = [row for row, value in enumerate(plain) if value is NOT_CONSTANT]
+    arrays = [from_python([None if v is NOT_CONSTANT else v for v in plain], column, session.zone)]
+    order = list(range(len(cells)))
+    results = evaluate(session, [cells[row] for row in computed], params)
+    for at, (row, value) in enumerate(zip(computed, results, strict=True), len(cells)):
+        try:
+            arrays.append(cast(value, column, session.zone))
+        except BadValueError as error:
+            error.row = row
+            raise
+        order[row] = at
+    return pa.concat_arrays(arrays).take(order) if computed else arrays[0]

@@ -1,0 +1,129 @@
+"""Finds what a query needs of one table. Both answers may be too wide, and never too narrow."""
+
+from collections.abc import Iterator, Sequence
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+
+from sqlglot import exp
+
+from forebay.catalog import types
+from forebay.catalog.definition import Definition
+from forebay.catalog.types import Field
+from forebay.catalog.values import from_python
+from forebay.errors import Error
+from forebay.read import Constraints, Domain
+
+NOT_CONSTANT: Any = object()
+
+_LOWER_BOUNDS, _UPPER_BOUNDS = (exp.GT, exp.GTE), (exp.LT, exp.LTE)
+
+
+def needed_columns(tree: exp.Expr, table: exp.Table) -> set[str] | None:
+    """Every name in the statement, in lower case; or None if it can use columns without names."""
+    select = table.find_ancestor(exp.Select)
+    stars = (s for s in tree.find_all(exp.Star) if s.find_ancestor(exp.Select) is select)
+    is_whole_row = (
+        c.name.lower() == table.alias_or_name.lower() for c in tree.find_all(exp.Column)
+    )
+    if (
+        select is None
+        or table.alias_column_names
+        or any(not _is_counted(star) for star in stars)
+        or any(column.is_star for column in tree.find_all(exp.Column))
+        or any(is_whole_row)
+        or any(join.method for join in tree.find_all(exp.Join))
+        or any(call.name.lower() == "columns" for call in tree.find_all(exp.Anonymous))
+        or tree.find(exp.Pivot, exp.Columns)
+    ):
+        return None
+    return {name.name.lower() for name in tree.find_all(exp.Identifier)}
+
+
+def _is_counted(star: exp.Expr) -> bool:
+    return isinstance(star.parent, exp.Anonymous) and star.parent.name.lower() == "count"
+
+
+def constraints(table: exp.Table, definition: Definition, params: Sequence[Any]) -> Constraints:
+    """What the WHERE clause says of single columns.
+
+    Each of these comparisons rejects NULL, so it holds on either side of an outer join too.
+    """
+    select = table.parent.parent if isinstance(table.parent, exp.From | exp.Join) else None
+    if not isinstance(select, exp.Select) or not (where := select.args.get("where")):
+        return {}
+    joins = select.args.get("joins") or []
+    is_unusual = (j.method or j.args.get("using") or j.kind in ("SEMI", "ANTI") for j in joins)
+    if table.alias_column_names or table.args.get("pivots") or any(is_unusual):
+        return {}
+    columns = {column.name.lower(): column for column in definition.columns}
+    found: dict[str, Domain] = {}
+    for subject, how, operands in _comparisons(where.this):
+        if not isinstance(subject, exp.Column) or subject.name.lower() not in columns:
+            continue
+        if subject.table.lower() not in ("", table.alias_or_name.lower()):
+            continue
+        column = columns[subject.name.lower()]
+        values = [_exactly(constant(operand, params), column) for operand in operands]
+        if not any(value is NOT_CONSTANT for value in values):
+            domain = Domain(frozenset(values)) if how == "values" else Domain(**{how: values[0]})
+            found[column.name] = found.get(column.name, Domain()) & domain
+    return found
+
+
+def _comparisons(condition: exp.Expr) -> Iterator[tuple[exp.Expr, str, list[exp.Expr]]]:
+    condition = condition.unnest()
+    if isinstance(condition, exp.And):
+        for part in condition.flatten():
+            yield from _comparisons(part)
+    elif isinstance(condition, exp.In) and condition.expressions:
+        yield condition.this, "values", condition.expressions
+    elif isinstance(condition, exp.Between) and not condition.args.get("symmetric"):
+        yield condition.this, "low", [condition.args["low"]]
+        yield condition.this, "high", [condition.args["high"]]
+    elif isinstance(condition, (exp.EQ, *_LOWER_BOUNDS, *_UPPER_BOUNDS)):
+        hows = ("low", "high") if isinstance(condition, _LOWER_BOUNDS) else ("high", "low")
+        hows = ("values", "values") if isinstance(condition, exp.EQ) else hows
+        yield condition.this, hows[0], [condition.expression]
+        yield condition.expression, hows[1], [condition.this]
+
+
+def constant(node: exp.Expr, params: Sequence[Any]) -> Any:
+    """The Python value of a plain literal or a parameter, or else NOT_CONSTANT."""
+    if isinstance(node, exp.Placeholder):
+        return params[int(node.name) - 1]
+    if isinstance(node, exp.Null | exp.Boolean):
+        return node.to_py()
+    if isinstance(node, exp.Literal) and node.is_string:
+        return node.this
+    try:
+        if isinstance(node, exp.Literal | exp.Neg) and node.is_number:
+            text = node.sql()
+            return (
+                float(text) if "e" in text.lower() else Decimal(text) if "." in text else int(text)
+            )
+        if type(node) is exp.Cast and node.this.is_string and not node.to.expressions:
+            if node.to.is_type(exp.DType.DATE):
+                return date.fromisoformat(node.this.this)
+            if node.to.is_type(exp.DType.TIMESTAMP) and len(node.this.this) <= len(
+                "2000-01-01 00:00:00.000000"
+            ):
+                moment = datetime.fromisoformat(node.this.this)
+                return NOT_CONSTANT if moment.tzinfo else moment
+    except (ValueError, ArithmeticError):
+        pass
+    return NOT_CONSTANT
+
+
+def _exactly(value: Any, column: Field) -> Any:
+    """The value in the column's type, if it stays the same value there."""
+    root, size = column.type.root, column.type.size
+    unusable = root in types.NESTED | types.FLOATS or (root in types.TIMESTAMPS and size > 6)
+    if unusable or value is NOT_CONSTANT or value is None or isinstance(value, float):
+        return NOT_CONSTANT
+    try:
+        converted = from_python([value], column)[0].as_py()
+    except Error:
+        return NOT_CONSTANT
+    same = converted == value or (root == "DATE" and str(converted) == value)
+    return converted if same else NOT_CONSTANT

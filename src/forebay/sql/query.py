@@ -1,0 +1,202 @@
+"""Binds a query's tables to pinned scans, and has DuckDB run it over them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any
+
+import pyarrow as pa
+from sqlglot import exp
+
+from forebay.catalog.cast import cast
+from forebay.catalog.definition import Definition
+from forebay.catalog.types import DataType, Field
+from forebay.errors import InvalidError, NotFoundError, did_you_mean
+from forebay.fs.formats import disk_errors
+from forebay.read import Pinned, Scan
+from forebay.read.system import open_scan
+from forebay.sql.dialect import parse_predicate, table_options, to_duckdb
+from forebay.sql.pushdown import constraints, needed_columns
+from forebay.sql.session import Output, Session
+
+_BATCH_ROWS = 1 << 16
+_NO_COLUMNS = pa.schema([("$row", pa.null())])  # DuckDB needs one even to count rows
+
+
+def check_params(tree: exp.Expr, params: Sequence[Any]) -> None:
+    wanted = len({mark.name for mark in tree.find_all(exp.Placeholder)})
+    if wanted != len(params):
+        raise InvalidError(f"the statement has {wanted} `?`, but {len(params)} parameters came.")
+
+
+class _Stream:
+    """A scan that DuckDB can open any number of times. It keeps the error that DuckDB would blur."""
+
+    def __init__(self, scan: Scan) -> None:
+        self.scan, self._schema = scan, scan.schema if scan.schema.names else _NO_COLUMNS
+        self.error: Exception | None = None
+
+    def __arrow_c_schema__(self) -> object:
+        return self._schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return pa.RecordBatchReader.from_batches(self._schema, self._batches()).__arrow_c_stream__()
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        try:
+            with disk_errors("read the table"):
+                for batch in self.scan.batches():
+                    if batch.num_rows:
+                        yield batch if batch.num_columns else _only_rows(batch.num_rows)
+        except Exception as error:
+            self.error = error
+            raise
+
+
+def _only_rows(count: int) -> pa.RecordBatch:
+    return pa.record_batch([pa.nulls(count)], _NO_COLUMNS)
+
+
+class Query:
+    def __init__(self, session: Session, tree: exp.Expr, params: Sequence[Any]) -> None:
+        self._session, self._params = session, params
+        self._pins: dict[tuple[int, int | None], Pinned] = {}  # so a self-join sees one commit
+        self._streams: dict[str, tuple[str, _Stream]] = {}
+        tree = tree.copy()
+        tables = [table for table in tree.find_all(exp.Table) if _is_stored(table)]
+        for table, scan in [(table, self._scan(tree, table)) for table in tables]:
+            self._bind(tree, table, scan)
+        self._sql = to_duckdb(tree)
+        self._used = {m.name: params[int(m.name) - 1] for m in tree.find_all(exp.Placeholder)}
+
+    def _scan(self, tree: exp.Expr, table: exp.Table) -> Scan:
+        if table.catalog:
+            raise InvalidError(f"a warehouse is one catalog. Write {table.db}.{table.name}.")
+        warehouse = self._session.warehouse
+        name, _, suffix = table.name.partition("$")
+        definition = warehouse.catalog.table(table.db or self._session.database, name)
+        key = definition.id, self._as_of(table)
+        if key not in self._pins:
+            self._pins[key] = warehouse.open(definition).pin(key[1])
+        pinned = self._pins[key]
+        known = constraints(table, pinned.definition, self._params)
+        return open_scan(
+            pinned, suffix.lower(), needed_columns(tree, table), known, table_options(table)
+        )
+
+    def _as_of(self, table: exp.Table) -> int | None:
+        if not (version := table.args.get("version")):
+            return None
+        if version.expression is None or version.expression.find(exp.Column):
+            raise InvalidError(
+                "FOR SYSTEM_TIME AS OF takes a constant timestamp. For a lookup, use a plain JOIN."
+            )
+        (value,) = evaluate(self._session, [version.expression], self._params)
+        column = Field("FOR SYSTEM_TIME AS OF", DataType("TIMESTAMP_LTZ", 3))
+        if value.null_count:
+            raise InvalidError("FOR SYSTEM_TIME AS OF takes a timestamp, not NULL.")
+        return int(cast(value, column, self._session.zone)[0].value)
+
+    def _bind(self, tree: exp.Expr, table: exp.Table, scan: Scan) -> None:
+        name = f"$scan{len(self._streams)}"
+        self._streams[name] = table.name, _Stream(scan)
+        for column in tree.find_all(exp.Column) if table.db else ():
+            if (column.db, column.table) == (table.db, table.name):
+                column.set("db", None)
+        if not table.alias:
+            table.set("alias", exp.TableAlias(this=table.this))
+        table.set("this", exp.to_identifier(name, quoted=True))
+        table.set("db", None)
+        table.set("version", None)
+
+    def explain(self) -> dict[str, list[str]]:
+        next(self._batches(f"EXPLAIN {self._sql}"))  # a query that cannot run has no plan
+        streams = self._streams.values()
+        return {
+            "table": [name for name, _ in streams],
+            "reads": [s.scan.explain() for _, s in streams],
+        }
+
+    def run(self) -> Output:
+        """A small result is complete on return, so its errors are raised here."""
+        batches = self._batches(self._sql)
+        schema = next(batches).schema
+        return Output(schema, chain(list(islice(batches, 2)), batches))
+
+    def _batches(self, sql: str) -> Iterator[pa.RecordBatch]:
+        """The first batch is empty, and tells the schema."""
+        with self._errors(), self._session.duck.get().cursor(sql, self._session.zone) as cursor:
+            for name, (_, stream) in self._streams.items():
+                cursor.register(name, stream)
+            reader = cursor.sql(sql, params=self._used or None).to_arrow_reader(_BATCH_ROWS)
+            yield pa.RecordBatch.from_pylist([], reader.schema)
+            yield from reader
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        import duckdb
+
+        from forebay.sql.duck import explain_error
+
+        try:
+            yield
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            for _, stream in self._streams.values():
+                if stream.error:
+                    raise stream.error from None
+            cause = error if isinstance(error, duckdb.Error) else duckdb.Error(str(error))
+            raise self._with_hint(explain_error(cause)) from None
+
+    def _with_hint(self, error: Exception) -> Exception:
+        """DuckDB sees only the columns that were named, so it cannot suggest the others."""
+        text = str(error)
+        if not isinstance(error, NotFoundError) or "Did you mean" in text:
+            return error
+        names = [name for pin in self._pins.values() for name in pin.definition.schema.names]
+        return NotFoundError(text + did_you_mean(text.partition("'")[2].rpartition("'")[0], names))
+
+
+def evaluate(session: Session, nodes: Sequence[exp.Expr], params: Sequence[Any]) -> list[pa.Array]:
+    """The value of each expression, as an array of one, in its own type."""
+    arrays = []
+    for start in range(0, len(nodes), 1000):
+        select = exp.Select(
+            expressions=[n.copy().as_("value") for n in nodes[start : start + 1000]]
+        )
+        (batch,) = Query(session, select, params).run().batches
+        arrays += batch.columns
+    return arrays
+
+
+def filtered(session: Session, table: Definition, schema: pa.Schema, where: str) -> Output:
+    """Some columns of the rows that meet a predicate, in the table's own types."""
+    if not isinstance(where, str):
+        raise InvalidError("`where` must be a SQL predicate, such as 'id > 10'.")
+    select = exp.select(*(exp.column(name, quoted=True) for name in schema.names))
+    select = select.from_(exp.table_(table.name, table.database, quoted=True))
+    select = select.where(parse_predicate(where))
+    check_params(select, ())
+
+    def typed(batch: pa.RecordBatch) -> pa.RecordBatch:
+        pairs = zip(batch.columns, map(table.column, schema.names), strict=True)
+        return pa.record_batch([cast(array, column) for array, column in pairs], schema)
+
+    with disk_errors(f"read table '{table}'"):
+        return Output(schema, map(typed, Query(session, select, ()).run().batches))
+
+
+def _is_stored(table: exp.Table) -> bool:
+    """False for a table function, and for a name that a WITH clause in scope defines."""
+    if not isinstance(table.this, exp.Identifier):
+        return False
+    child: exp.Expr = table
+    while not table.db and (parent := child.parent):
+        if isinstance(parent, exp.With):
+            visible = parent.expressions if parent.recursive else parent.expressions[: child.index]
+        else:
+            clause = parent.args.get("with_")
+            visible = clause.expressions if clause and clause is not child else []
+        if table.name.lower() in (cte.alias.lower() for cte in visible):
+            return False
+        child = parent
+    return True

@@ -1,0 +1,72 @@
+"""What one connection or cursor has set, and what its statements return."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import pyarrow as pa
+
+from forebay.catalog.definition import Definition
+from forebay.warehouse import Warehouse
+
+if TYPE_CHECKING:
+    from forebay.sql.duck import Duck
+
+SOURCE, TIME_ZONE, RUNTIME_MODE = "write.source", "table.local-time-zone", "execution.runtime-mode"
+
+
+@dataclass(frozen=True)
+class Output:
+    """Rows, or else a line that says what was done."""
+
+    schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
+    batches: Iterator[pa.RecordBatch] = field(default_factory=lambda: iter(()))
+    status: str = "OK"
+
+    @classmethod
+    def of(cls, columns: Mapping[str, list[Any]], types: Mapping[str, pa.DataType] = {}) -> Self:
+        """Columns are text unless `types` says otherwise."""
+        schema = pa.schema([(name, types.get(name, pa.string())) for name in columns])
+        return cls(schema, iter([pa.record_batch(list(columns.values()), schema)]))
+
+
+class LazyDuck:
+    """DuckDB starts with the first query, so a process that only writes never loads it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._duck: Duck | None = None
+
+    def get(self) -> "Duck":
+        with self._lock:
+            if self._duck is None:
+                from forebay.sql.duck import Duck
+
+                self._duck = Duck()
+            return self._duck
+
+    def close(self) -> None:
+        if self._duck:
+            self._duck.close()
+
+
+@dataclass
+class Session:
+    warehouse: Warehouse
+    duck: LazyDuck = field(default_factory=LazyDuck)
+    database: str = "default"
+    settings: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def zone(self) -> str:
+        return self.settings.get(TIME_ZONE, "UTC")
+
+    @property
+    def source(self) -> str | None:
+        return self.settings.get(SOURCE)
+
+    def table(self, name: str) -> Definition:
+        """By `table` or `database.table`."""
+        database, _, name = name.replace("`", "").rpartition(".")
+        return self.warehouse.catalog.table(database or self.database, name)

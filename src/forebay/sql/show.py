@@ -1,0 +1,98 @@
+"""SHOW and DESCRIBE."""
+
+import pyarrow as pa
+
+from forebay.catalog.definition import Definition
+from forebay.catalog.types import quote_name
+from forebay.errors import InvalidError
+from forebay.read.system import open_scan
+from forebay.sql.session import Output, Session
+from forebay.sql.words import Words
+from forebay.table.routing import partition_name
+
+
+def show(session: Session, words: Words) -> Output:
+    catalog = session.warehouse.catalog
+    what = words.expect(
+        "TABLES", "DATABASES", "CURRENT DATABASE", "CREATE TABLE", "PARTITIONS", "COLUMNS"
+    )
+    if what == "COLUMNS":
+        words.expect("FROM", "IN")
+        return describe(session, words)
+    if what == "TABLES":
+        database = words.name() if words.accept("FROM") or words.accept("IN") else session.database
+        columns = {"table name": [table.name for table in catalog.tables_in(database)]}
+    elif what == "DATABASES":
+        columns = {"database name": sorted(catalog.databases)}
+    elif what == "CURRENT DATABASE":
+        columns = {"current database name": [session.database]}
+    else:
+        table = catalog.table(*words.table_name(session.database))
+        if what == "CREATE TABLE":
+            columns = {"result": [create_statement(table)]}
+        else:
+            columns = {"partition name": _partitions(session, table)}
+    words.end()
+    return Output.of(columns)
+
+
+def _partitions(session: Session, table: Definition) -> list[str]:
+    if not table.partition_key:
+        raise InvalidError(f"table '{table}' has no partitions: it was not PARTITIONED BY.")
+    partitions = session.warehouse.open(table).hot.pin().ledger.partitions
+    return [partition_name(table, partition) for partition in sorted(partitions.values())]
+
+
+def describe(session: Session, words: Words) -> Output:
+    words.accept("TABLE")
+    database, full_name = words.table_name(session.database)
+    words.end()
+    name, _, suffix = full_name.partition("$")
+    table = session.warehouse.catalog.table(database, name)
+    if suffix and suffix != "lake":
+        schema = open_scan(session.warehouse.open(table).pin(), suffix.lower(), None, {}, {}).schema
+        declared = {column.name: str(column.type) for column in table.columns}
+        spelled = [declared.get(f.name) or _SPELLINGS.get(f.type, "ROW") for f in schema]
+        return Output.of({"name": schema.names, "type": spelled})
+    key = f"PRI({', '.join(table.primary_key)})"
+    columns = {
+        "name": table.schema.names,
+        "type": [str(column.type).removesuffix(" NOT NULL") for column in table.columns],
+        "null": [column.type.nullable for column in table.columns],
+        "key": [key if column.name in table.primary_key else None for column in table.columns],
+        "comment": [column.comment for column in table.columns],
+    }
+    return Output.of(columns, {"null": pa.bool_()})
+
+
+_SPELLINGS = {
+    pa.string(): "STRING",
+    pa.int32(): "INT",
+    pa.int64(): "BIGINT",
+    pa.timestamp("ms", "UTC"): "TIMESTAMP_LTZ(3)",
+}
+
+
+def create_statement(table: Definition) -> str:
+    def quoted(text: str) -> str:
+        return "'" + text.replace("'", "''") + "'"
+
+    def commented(comment: str | None) -> str:
+        return "" if comment is None else f" COMMENT {quoted(comment)}"
+
+    def names(columns: tuple[str, ...]) -> str:
+        return ", ".join(map(quote_name, columns))
+
+    def block(lines: list[str]) -> str:
+        return "(\n  " + ",\n  ".join(lines) + "\n)"
+
+    lines = [f"{quote_name(c.name)} {c.type}{commented(c.comment)}" for c in table.columns]
+    if table.primary_key:
+        lines.append(f"PRIMARY KEY ({names(table.primary_key)}) NOT ENFORCED")
+    text = f"CREATE TABLE {quote_name(table.database)}.{quote_name(table.name)} {block(lines)}"
+    text += commented(table.comment)
+    if table.partition_key:
+        text += f" PARTITIONED BY ({names(table.partition_key)})"
+    if table.options:
+        text += " WITH " + block([f"{quoted(k)} = {quoted(v)}" for k, v in table.options.items()])
+    return text

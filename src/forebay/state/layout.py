@@ -1,0 +1,50 @@
+"""The shape of a tree's rows, and how their keys are hashed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.kernels import Hashes, Positions
+from forebay.kernels.keys import Keys, hash_keys
+from forebay.kernels.rows import Rows
+
+_ALL_BITS = (1 << 64) - 1
+
+
+class Layout:
+    """With a `prefix`, that many leading key columns decide the high half of the hash."""
+
+    def __init__(
+        self, schema: pa.Schema, key: Sequence[str], prefix: int, seed: int, mask: int = _ALL_BITS
+    ) -> None:
+        self.schema, self.key = schema, tuple(key)
+        self.prefix = prefix if prefix < len(key) else 0
+        self._seed, self._mask = seed, mask
+        self.columns = range(len(schema))
+        self.blank_batch = pa.record_batch([pa.nulls(1, field.type) for field in schema], schema)
+        self.shape = self.keys(self.blank_batch)
+        self.blank = self.shape.rows
+
+    def keys(self, batch: pa.RecordBatch, hashes: Hashes | None = None) -> Keys:
+        """The keys of any batch that has the key columns."""
+        return self._keys(batch, self.key, hashes)
+
+    def prefixes(self, batch: pa.RecordBatch) -> Keys:
+        return self._keys(batch, self.key[: self.prefix], None)
+
+    def _keys(self, batch: pa.RecordBatch, names: Sequence[str], hashes: Hashes | None) -> Keys:
+        rows = Rows(batch)
+        columns = [rows.schema.get_field_index(name) for name in names]
+        if hashes is None:
+            hashes = hash_keys(rows, columns, self.prefix, self._seed)
+            if self._mask != _ALL_BITS:
+                hashes &= np.uint64(self._mask)
+        return Keys(rows, columns, hashes)
+
+
+def last_of_each(keys: Keys) -> Positions:
+    """The last row of each key, in the order of the keys' first rows."""
+    key_of, last = keys.group()
+    np.maximum.at(last, key_of, np.arange(len(key_of), dtype=np.int32))
+    return last

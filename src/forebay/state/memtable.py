@@ -1,0 +1,82 @@
+"""The layer that indexes recent batches where they lie."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.kernels import Hashes, Positions
+from forebay.kernels.changes import UPDATE_BEFORE
+from forebay.kernels.gather import Refs
+from forebay.kernels.index import HashIndex
+from forebay.kernels.keys import Keys
+from forebay.state.layout import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Memtable:
+    """The first `size` entries of an index that only grows, and so an immutable snapshot."""
+
+    layout: Layout
+    start: int  # the log position of its first record
+    index: HashIndex
+    size: int = 0
+    bytes: int = 0
+
+    @classmethod
+    def empty(cls, layout: Layout, start: int) -> Self:
+        return cls(layout, start, HashIndex(layout.shape))
+
+    @property
+    def is_latest(self) -> bool:
+        """False once the index holds the entries of a successor, even one that was abandoned."""
+        return self.size == self.index.size
+
+    def with_rows(self, batch: pa.RecordBatch) -> Self:
+        self.index.add(self.layout.keys(batch), batch.column(0).to_numpy() != UPDATE_BEFORE)
+        size = self.bytes + batch.get_total_buffer_size()
+        return type(self)(self.layout, self.start, self.index, self.index.size, size)
+
+    def find(self, keys: Keys, probes: Positions, refs: Refs) -> None:
+        self.index.find(keys, probes, refs, self.size)
+
+    def with_prefixes(self, hashes: Hashes) -> list[pa.RecordBatch]:
+        refs, _ = self.index.with_prefix(self.layout.blank, hashes, self.size)
+        return [pa.record_batch(refs.gather(self.layout.columns), self.layout.schema)]
+
+    def in_hash_order(self) -> "SortedMemtable":
+        return SortedMemtable(self)
+
+
+class SortedMemtable:
+    """A memtable that can be read like a run."""
+
+    def __init__(self, memtable: Memtable) -> None:
+        self._memtable = memtable
+        refs, hashes = memtable.index.newest(memtable.layout.blank, memtable.size)
+        order = np.argsort(hashes).astype(np.int32)
+        self._refs, self._hashes = refs.select(order), hashes[order]
+
+    @cached_property
+    def bytes(self) -> int:
+        return self._memtable.bytes * len(self._hashes) // max(self._memtable.size, 1)
+
+    @property
+    def size(self) -> int:
+        return len(self._hashes)
+
+    def between(
+        self, low: int, high: int, columns: Sequence[int]
+    ) -> list[tuple[list[pa.Array], Hashes]]:
+        start, stop = hash_range(self._hashes, low, high)
+        refs = self._refs.select(np.arange(start, stop, dtype=np.int32))
+        return [(refs.gather(columns), self._hashes[start:stop])] if start < stop else []
+
+
+def hash_range(hashes: Hashes, low: int, high: int) -> tuple[int, int]:
+    """Where sorted hashes lie from `low` to `high`, both included."""
+    start = hashes.searchsorted(np.uint64(low), "left")
+    return int(start), int(hashes.searchsorted(np.uint64(high), "right"))

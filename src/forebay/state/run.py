@@ -1,0 +1,119 @@
+"""The layer on disk: blocks of Arrow rows in hash order, each checked when it is first used."""
+
+import struct
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.catalog.values import conform
+from forebay.fs import Bytes, Files
+from forebay.fs.formats import checksum, damaged, decode_document, decode_schema, encode_document
+from forebay.kernels import Hashes, Positions
+from forebay.kernels.gather import Refs
+from forebay.kernels.index import SortedIndex
+from forebay.kernels.keys import Keys
+from forebay.state.layout import Layout
+from forebay.state.memtable import hash_range
+
+_HASH = pa.field("$hash", pa.uint64())
+_FOOTER_SIZE = struct.Struct("<Q")
+_LOW_HALF = np.uint64(0xFFFFFFFF)
+
+
+class Run:
+    def __init__(self, files: Files, path: Path, layout: Layout, start: int = 0) -> None:
+        self.path, self.layout = path, layout
+        self.start = start  # the log position of its first record, until a checkpoint holds it
+        self._data = data = files.map(path)
+        end = max(len(data) - _FOOTER_SIZE.size, 0)
+        size = _FOOTER_SIZE.unpack_from(data, end)[0] if end else 0
+        footer = decode_document("run", data[max(end - size, 0) : end].to_pybytes(), path)
+        self._stored_schema = decode_schema(self._checked(*footer["schema"]).to_pybytes())
+        self._extents = footer["blocks"]
+        self._fences = np.array(footer["fences"], np.uint64)
+        self.size: int = footer["rows"]
+        self.bytes = len(data)
+        self._index = SortedIndex(layout.shape, self._fences)
+        self._blocks: dict[int, tuple[pa.RecordBatch, Hashes]] = {}
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def write(
+        files: Files, path: Path, schema: pa.Schema, blocks: Iterable[tuple[pa.RecordBatch, Hashes]]
+    ) -> None:
+        def pieces() -> Iterator[Bytes]:
+            heading = schema.append(_HASH).serialize()
+            yield heading
+            end, rows, extents, fences = len(heading), 0, [], []
+            for batch, hashes in blocks:
+                message = batch.append_column(_HASH, pa.array(hashes)).serialize()
+                yield message
+                extents.append((end, len(message), checksum(message)))
+                fences.append(int(hashes[-1]))
+                end, rows = end + len(message), rows + batch.num_rows
+            contents = {"schema": (0, len(heading), checksum(heading)), "blocks": extents}
+            footer = encode_document("run", {**contents, "fences": fences, "rows": rows})
+            yield footer + _FOOTER_SIZE.pack(len(footer))
+
+        files.put(path, pieces())
+
+    def _checked(self, start: int, size: int, crc: int) -> pa.Buffer:
+        data = self._data[start : start + size]
+        if checksum(data) != crc:
+            raise damaged(self.path, f"the checksum of the block at byte {start} is wrong")
+        return data
+
+    def _block(self, number: int) -> tuple[pa.RecordBatch, Hashes]:
+        with self._lock:
+            if number not in self._blocks:
+                message = self._checked(*self._extents[number])
+                stored = pa.ipc.read_record_batch(message, self._stored_schema)
+                batch, hashes = conform(stored, self.layout.schema), stored[_HASH.name].to_numpy()
+                self._index.attach(number, self.layout.keys(batch, hashes))
+                self._blocks[number] = batch, hashes
+            return self._blocks[number]
+
+    def find(self, keys: Keys, probes: Positions, refs: Refs) -> None:
+        if len(self._blocks) < len(self._fences):
+            needed = np.bincount(self._fences.searchsorted(keys.hashes))[: len(self._fences)]
+            for number in np.flatnonzero(needed).tolist():
+                self._block(number)
+        self._index.find(keys, probes, refs)
+
+    def with_prefixes(self, hashes: Hashes) -> list[pa.RecordBatch]:
+        """Every row whose hash starts with the high half of one of `hashes`."""
+        lows = np.unique(hashes & ~_LOW_HALF)
+        highs = lows | _LOW_HALF
+        numbers = _ranges(self._fences.searchsorted(lows), self._fences.searchsorted(highs) + 1)
+        found = []
+        for number in np.unique(numbers[numbers < len(self._fences)]).tolist():
+            batch, stored = self._block(number)
+            rows = _ranges(stored.searchsorted(lows), stored.searchsorted(highs, "right"))
+            found.append(batch.take(rows))
+        return found
+
+    def in_hash_order(self) -> Self:
+        return self
+
+    def between(
+        self, low: int, high: int, columns: Sequence[int]
+    ) -> list[tuple[list[pa.Array], Hashes]]:
+        first, last = self._fences.searchsorted(np.array([low, high], np.uint64)).tolist()
+        found = []
+        for number in range(first, min(last + 1, len(self._fences))):
+            batch, hashes = self._block(number)
+            start, stop = hash_range(hashes, low, high)
+            if start < stop:
+                found.append(([batch[c][start:stop] for c in columns], hashes[start:stop]))
+        return found
+
+
+def _ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The numbers of each half-open range, one range after the other."""
+    sizes = stops - starts
+    result: np.ndarray = np.repeat(stops - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
+    return result

@@ -1,0 +1,140 @@
+"""Reads a stack of layers as one set of rows, and merges layers into a run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.catalog.values import conform
+from forebay.fs import Environment, Settings
+from forebay.kernels import Flags, Hashes, Positions
+from forebay.kernels.changes import DELETE
+from forebay.kernels.gather import Refs, take
+from forebay.kernels.keys import Keys
+from forebay.kernels.rows import Rows
+from forebay.state.layout import Layout, last_of_each
+from forebay.state.memtable import Memtable
+from forebay.state.run import Run
+
+Layer: TypeAlias = Memtable | Run
+Keep: TypeAlias = Callable[[pa.RecordBatch], Flags]
+
+_FAN_IN = 4
+
+
+def not_deleted(batch: pa.RecordBatch) -> Flags:
+    flags: Flags = batch.column(0).to_numpy() != DELETE
+    return flags
+
+
+def keep_all(batch: pa.RecordBatch) -> Flags:
+    return np.ones(batch.num_rows, np.bool_)
+
+
+@dataclass(frozen=True)
+class Tree:
+    layout: Layout
+    layers: tuple[Layer, ...] = ()
+
+    def with_rows(self, batch: pa.RecordBatch, position: int, sealed: int) -> Self:
+        """Add the rows of the record at `position`. Memtables begun before `sealed` are closed."""
+        top = self.layers[0] if self.layers else None
+        if isinstance(top, Memtable) and top.start >= sealed and top.is_latest:
+            below = self.layers[1:]
+        else:
+            top, below = Memtable.empty(self.layout, position), self.layers
+        return type(self)(self.layout, (top.with_rows(conform(batch, self.layout.schema)), *below))
+
+    def since(self, position: int) -> Self:
+        """The layers that hold the log from `position` on."""
+        return replace(self, layers=tuple(each for each in self.layers if each.start >= position))
+
+    def locate(self, keys: Keys, probes: Positions) -> Refs:
+        refs = Refs(self.layout.blank, len(probes))
+        for layer in self.layers:
+            layer.find(keys, probes, refs)
+        return refs
+
+    def find(self, keys: Keys, probes: Positions) -> pa.RecordBatch:
+        """The stored row of each probed key, which is all NULL if it has none."""
+        refs = self.locate(keys, probes)
+        refs.blank_out(DELETE)  # a tombstone from the changelog still carries the old row
+        return pa.RecordBatch.from_arrays(
+            refs.gather(self.layout.columns), schema=self.layout.schema
+        )
+
+    def find_prefixes(self, prefixes: pa.RecordBatch) -> tuple[pa.RecordBatch, Positions]:
+        """The rows under some distinct key prefixes, and which prefix each has."""
+        layout, names = self.layout, self.layout.key[: self.layout.prefix]
+        hashes = layout.prefixes(prefixes).hashes
+        found = [batch for layer in reversed(self.layers) for batch in layer.with_prefixes(hashes)]
+        rows = pa.concat_batches([layout.blank_batch[:0], *found])
+        rows = rows.take(last_of_each(layout.keys(rows)))
+        # Equal hashes do not prove equal prefixes.
+        both = pa.concat_batches([prefixes.select(names), rows.select(names)])
+        owners = layout.prefixes(both).group()[0][prefixes.num_rows :]
+        wanted = (owners < prefixes.num_rows) & not_deleted(rows)
+        return rows.filter(wanted), owners[wanted]
+
+    def scan(
+        self, settings: Settings, keep: Keep, names: Sequence[str] | None = None
+    ) -> Iterator[tuple[pa.RecordBatch, Hashes]]:
+        """Each key's newest row if `keep` says so, in hash order, a block at a time.
+
+        Batches hold the change kind, the key, and `names` or else every column.
+        """
+        schema = self.layout.schema
+        wanted = {schema.names[0], *self.layout.key, *(schema.names if names is None else names)}
+        columns = [at for at, name in enumerate(schema.names) if name in wanted]
+        schema = pa.schema([schema.field(at) for at in columns])
+        sources = [layer.in_hash_order() for layer in reversed(self.layers)]
+        rows, size = sum(each.size for each in sources), sum(each.bytes for each in sources)
+        # Hashes are even, so equal spans of them hold about as many rows.
+        steps = max(rows // settings.block_rows, size // settings.block_bytes) + 1
+        for step in range(steps):
+            low, high = (step << 64) // steps, ((step + 1) << 64) // steps - 1
+            parts = [part for each in sources for part in each.between(low, high, columns)]
+            if not parts:
+                continue
+            batches = [pa.RecordBatch.from_arrays(arrays, schema=schema) for arrays, _ in parts]
+            batch, hashes = batches[0], parts[0][1]
+            if len(parts) > 1:
+                batch, hashes = pa.concat_batches(batches), np.concatenate([h for _, h in parts])
+            chosen = self._survivors(batch, hashes, keep, overlap=len(sources) > 1)
+            if len(sources) > 1 or len(chosen) < len(hashes):
+                arrays = take(Rows(batch), range(len(columns)), chosen)
+                batch, hashes = pa.RecordBatch.from_arrays(arrays, schema=schema), hashes[chosen]
+            if len(chosen):
+                yield batch, hashes
+
+    def _survivors(
+        self, batch: pa.RecordBatch, hashes: Hashes, keep: Keep, overlap: bool
+    ) -> Positions:
+        if not overlap:
+            return np.flatnonzero(keep(batch)).astype(np.int32)
+        chosen = last_of_each(self.layout.keys(batch, hashes))
+        chosen = chosen[keep(batch)[chosen]]
+        return chosen[np.argsort(hashes[chosen], kind="stable")]
+
+    def merged(self, env: Environment, folder: Path, keep: Keep, start: int = 0) -> Run:
+        """Write all layers as one run. Tombstones may go only if no older layer exists."""
+        path = folder / f"{env.unique_name()}.run"
+        Run.write(env.files, path, self.layout.schema, self.scan(env.settings, keep))
+        return Run(env.files, path, self.layout, start)
+
+
+def runs_to_merge(sizes: Sequence[int]) -> int:
+    """How many of the newest runs to merge, or 0. Sizes come newest first.
+
+    A run is rewritten only with at least its own size of newer data, so a row is rewritten, and
+    the runs number, about the logarithm of the table's size.
+    """
+    count = newer = 0
+    for at, size in enumerate(sizes):
+        if at + 1 >= _FAN_IN and size <= newer:
+            count = at + 1
+        newer += size
+    return count

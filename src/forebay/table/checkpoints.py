@@ -1,0 +1,103 @@
+"""Views that lie wholly on disk: a ledger, and the runs of each tree."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from forebay.fs import Environment
+from forebay.fs.formats import damaged, decode_document, encode_document
+from forebay.merge import Plan
+from forebay.state import Run, Tree
+from forebay.table.ledger import Ledger
+from forebay.table.view import View, layouts
+
+_SUFFIX = ".checkpoint"
+
+
+class Checkpoints:
+    def __init__(self, env: Environment, folder: Path) -> None:
+        self._env, self.folder = env, folder
+
+    def _names(self) -> list[str]:
+        return [name for name in self._env.files.names(self.folder) if name.endswith(_SUFFIX)]
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        body: dict[str, Any] = decode_document("checkpoint", self._env.files.read(path), path)
+        return body
+
+    def save(self, ledger: Ledger, trees: Mapping[str, Tree]) -> None:
+        runs = {
+            name: [run.path.name for run in tree.layers if isinstance(run, Run)]
+            for name, tree in trees.items()
+        }
+        body = {"saved": self._env.now(), "ledger": ledger.to_json(), "runs": runs}
+        number = max((int(name.removesuffix(_SUFFIX)) for name in self._names()), default=0) + 1
+        path = self.folder / f"{number:020d}{_SUFFIX}"
+        self._env.files.put(path, [encode_document("checkpoint", body)])
+
+    def load(self, plan: Plan, until: int | None = None) -> View | None:
+        """The newest checkpoint, or the newest that holds no commit after the time `until`."""
+        while True:
+            names = self._names()
+            try:
+                for body in map(self._read, reversed(names)):
+                    if until is None or body["ledger"]["time"] <= until:
+                        return self._view(plan, body)
+                return None
+            except FileNotFoundError as error:
+                if names == self._names():  # so the writer has not just expired it
+                    raise damaged(self.folder, f"a file is missing ({error})") from None
+
+    def newest(self, plan: Plan) -> View:
+        if view := self.load(plan):
+            return view
+        raise damaged(self.folder, "it has no checkpoint")
+
+    def _view(self, plan: Plan, body: dict[str, Any]) -> View:
+        files = self._env.files
+        trees = {
+            name: Tree(layout, tuple(Run(files, self.folder / run, layout) for run in runs))
+            for name, layout in layouts(plan, self._env.settings).items()
+            for runs in [body["runs"].get(name, ())]
+        }
+        return View(plan, Ledger.from_json(body["ledger"]), trees)
+
+    def expire(self, retained: int) -> int:
+        """Thin out checkpoints, and return the log position of the oldest that stays.
+
+        Any commit of the last `retained` milliseconds can still be rebuilt from one of them and
+        the log. A reader is not disturbed, since it maps its runs when it loads a checkpoint.
+        """
+        bodies = {name: self._read(name) for name in self._names()}
+        names, cutoff = list(bodies), self._env.now() - retained
+        kept = [name for name in names if bodies[name]["saved"] <= cutoff][-1:] or names[:1]
+        for name in names[names.index(kept[0]) + 1 :]:
+            if (
+                name == names[-1]
+                or bodies[name]["saved"] > bodies[kept[-1]]["saved"] + retained / 2
+            ):
+                kept.append(name)
+        if len(kept) < len(names):
+            for name in bodies.keys() - kept:
+                self._env.files.remove(self.folder / name)
+            self._env.files.sync_folder(self.folder)
+            needed = {run for name in kept for run in _runs(bodies[name])}
+            for run in {run for body in bodies.values() for run in _runs(body)} - needed:
+                self._env.files.remove(self.folder / run)
+        position: int = bodies[kept[0]]["ledger"]["position"]
+        return position
+
+    def remove_orphans(self) -> None:
+        """Remove what a crash left behind. Call before anything writes here."""
+        names = self._names()
+        needed = {*names, *(run for name in names for run in _runs(self._read(name)))}
+        for name in set(self._env.files.names(self.folder)) - needed:
+            if name.endswith((".run", ".tmp")):
+                with suppress(OSError):
+                    self._env.files.remove(self.folder / name)
+
+
+def _runs(body: dict[str, Any]) -> Iterator[str]:
+    return (run for runs in body["runs"].values() for run in runs)

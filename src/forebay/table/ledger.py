@@ -1,0 +1,91 @@
+"""A table's bookkeeping, which the notes of its log records add up to."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import pyarrow as pa
+
+from forebay.log import START, Record
+from forebay.merge import Counters
+
+Partition: TypeAlias = tuple[str, ...]  # its values as text; empty if there are no partitions
+
+_RECORD_OVERHEAD = 8192  # what holding or replaying one record costs, in bytes of data
+
+
+class Span(NamedTuple):
+    """The changes that one record holds for one bucket. They lie in the order of the spans."""
+
+    partition: int
+    bucket: int
+    offset: int
+    size: int
+    growth: int  # of the bucket's number of rows
+
+
+def spans(record: Record) -> Iterator[tuple[Span, pa.RecordBatch]]:
+    start = 0
+    changes = record.batch("changes") if record.notes["spans"] else None
+    for span in map(Span._make, record.notes["spans"]):
+        assert changes is not None
+        yield span, changes.slice(start, span.size)
+        start += span.size
+
+
+@dataclass(frozen=True)
+class Ledger:
+    position: int = START
+    time: int = 0
+    records: int = 0
+    buckets: Mapping[tuple[int, int], tuple[int, int]] = field(default_factory=dict)  # offset, rows
+    partitions: Mapping[int, Partition] = field(default_factory=dict)
+    last_partition: int = 0  # ids are never reused; a table without partitions uses 0
+    writers: Mapping[str, int] = field(default_factory=dict)
+    counters: Counters = field(default_factory=Counters)
+
+    def after(self, notes: Mapping[str, Any], end: int) -> Self:
+        buckets = dict(self.buckets)
+        for partition, bucket, offset, size, growth in notes["spans"]:
+            rows = buckets.get((partition, bucket), (0, 0))[1]
+            buckets[partition, bucket] = offset + size, rows + growth
+        partitions, last = self.partitions, self.last_partition
+        if created := notes.get("created"):
+            partitions = {**partitions, **{id_: tuple(values) for id_, values in created}}
+            last = max(last, *(id_ for id_, _ in created))
+        if dropped := dict(notes.get("dropped", ())):
+            partitions = {id_: values for id_, values in partitions.items() if id_ not in dropped}
+            buckets = {key: value for key, value in buckets.items() if key[0] not in dropped}
+        writers = {**self.writers, **notes["writers"]} if "writers" in notes else self.writers
+        counters = notes.get("counters", self.counters)
+        return type(self)(
+            end, notes["time"], self.records + 1, buckets, partitions, last, writers, counters
+        )
+
+    def weight_since(self, earlier: Self) -> int:
+        """About the memory, and the replay, that the records since then take."""
+        records = self.records - earlier.records
+        return self.position - earlier.position + records * _RECORD_OVERHEAD
+
+    @cached_property
+    def partition_ids(self) -> dict[Partition, int]:
+        return {values: id_ for id_, values in self.partitions.items()}
+
+    def holds(self, partition: int) -> bool:
+        return partition == 0 or partition in self.partitions
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, rows in self.buckets.values())
+
+    def to_json(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        buckets = [[*key, *value] for key, value in self.buckets.items()]
+        return {**plain, "buckets": buckets, "partitions": list(self.partitions.items())}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        buckets = {(p, bucket): (offset, rows) for p, bucket, offset, rows in data["buckets"]}
+        partitions = {id_: tuple(values) for id_, values in data["partitions"]}
+        return cls(**{**data, "buckets": buckets, "partitions": partitions})

@@ -1,0 +1,181 @@
+"""One commit in the making. Until it is finished, only its own view holds its rows."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.errors import InvalidError
+from forebay.fs import Environment
+from forebay.kernels import Flags, Positions, TooLarge
+from forebay.kernels.changes import DELETE, INSERT
+from forebay.log import LogWriter
+from forebay.merge import Merged, Records, merge
+from forebay.merge.plan import KIND
+from forebay.state import Run, Tree, runs_to_merge
+from forebay.state.tree import keep_all, not_deleted
+from forebay.table.ledger import Partition, Span
+from forebay.table.routing import Routes, route
+from forebay.table.view import View, is_visible
+
+
+class Transaction:
+    def __init__(
+        self, env: Environment, log: LogWriter, folder: Path, view: View, sealed: int
+    ) -> None:
+        self._env, self._log, self._folder = env, log, folder
+        self.view = self._base = view
+        self._sealed, self._spilled_at = sealed, view.ledger
+        self.time = max(env.now(), view.ledger.time)
+        self.runs: list[Run] = []  # those that it has spilled
+        # A record is held back until it is known whether another follows.
+        self._held: tuple[dict[str, Any], Mapping[str, pa.RecordBatch]] | None = None
+        self._closing_notes: dict[str, Any] = {}
+
+    def write(self, records: Records) -> None:
+        if not len(records):
+            return
+        self._release()
+        table = self.view.plan.table
+        try:
+            routes = route(table, records.batch, self.view.ledger.records)
+            merged = (
+                self._merge(records, routes) if table.primary_key else _appended(records, routes)
+            )
+        except TooLarge:
+            if len(records) == 1:
+                raise InvalidError(
+                    "a merged value would exceed 512 MiB. Keep less in it."
+                ) from None
+            self.write(records[: len(records) // 2])
+            self.write(records[len(records) // 2 :])
+        else:
+            self._hold(merged, routes)
+
+    def _merge(self, records: Records, routes: Routes) -> Merged:
+        view = self.view
+        rows = view.trees["rows"]
+        keys = rows.layout.keys(records.batch)
+        key_of, first = keys.group()
+        return merge(
+            view.plan,
+            records,
+            key_of,
+            rows.find(keys, first),
+            order=routes.order,
+            time=self.time,
+            counters=view.ledger.counters,
+            history=lambda wanted: view.trees["history"].find_prefixes(wanted),
+        )
+
+    def _hold(self, merged: Merged, routes: Routes) -> None:
+        ledger = self.view.ledger
+        extras = {name: batch for name, batch in merged.extras.items() if batch.num_rows}
+        sizes, growths = routes.totals(merged.origins), routes.totals(None, merged.growth)
+        created: dict[Partition, int] = {}
+        spans = []
+        for (partition, bucket), size, growth in zip(routes.targets, sizes, growths, strict=True):
+            id_ = ledger.partition_ids.get(partition) if partition else 0
+            if id_ is None and (size or extras):
+                id_ = created.setdefault(partition, ledger.last_partition + len(created) + 1)
+            if id_ is not None and size:
+                offset = ledger.buckets.get((id_, bucket), (0, 0))[0]
+                spans.append(Span(id_, bucket, offset, size, growth))
+        notes: dict[str, Any] = {"spans": spans}
+        if created:
+            notes["created"] = [(id_, partition) for partition, id_ in created.items()]
+        if merged.counters != ledger.counters:
+            notes["counters"] = merged.counters
+        if spans or extras:
+            self._held = notes, {"changes": merged.changes, **extras}
+
+    def note(self, **notes: Any) -> None:
+        """Add bookkeeping to the commit's last record."""
+        self._closing_notes |= notes
+
+    def drop_partitions(
+        self, ids: Collection[int], holds: Callable[[pa.RecordBatch], Flags]
+    ) -> None:
+        """Forget partitions. Of a key table, every row that `holds` finds is deleted first."""
+        for name, tree in self.view.trees.items():
+            blocks = tree.scan(self._env.settings, lambda batch: holds(batch) & not_deleted(batch))
+            self.erase(name, (batch for batch, _ in blocks))
+        self.note(dropped=[(id_, self.view.ledger.partitions[id_]) for id_ in ids])
+
+    def erase(self, tree: str, batches: Iterable[pa.RecordBatch]) -> None:
+        """Remove stored rows from one tree, whatever the merge engine thinks of deletes."""
+        plan, key = self.view.plan, self.view.trees[tree].layout.key
+        for batch in batches:
+            self._release()
+            kinds = pa.array(np.full(batch.num_rows, DELETE, np.int8))
+            tombstones = batch.select(key).add_column(0, batch.field(0), kinds)
+            gone = batch.filter(is_visible(batch)) if tree == "rows" else plan.blank[:0]
+            gone = gone.select(plan.change_schema.names)
+            gone = gone.set_column(0, gone.field(0), kinds[: gone.num_rows])
+            routes = route(plan.table, gone)
+            order = _in_order(routes, gone.num_rows)
+            growth = np.full(gone.num_rows, -1, np.int8)
+            counters = self.view.ledger.counters
+            self._hold(
+                Merged(gone.take(order), order, growth, {tree: tombstones}, counters), routes
+            )
+
+    def _append(
+        self, notes: dict[str, Any], parts: Mapping[str, pa.RecordBatch], final: bool
+    ) -> None:
+        notes |= {"time": self.time, "schema": self.view.plan.table.schema_id}
+        end = self._log.append(notes, parts, final=final)
+        self.view = self.view.after(notes, parts, end, self._sealed)
+
+    def _release(self) -> None:
+        """Write the held record as one that is not the last."""
+        if not self._held:
+            return
+        self._sealed = self._base.position  # its memtables are its own, and so can be spilled
+        self._append(*self._held, final=False)
+        self._held = None
+        if self.view.ledger.weight_since(self._spilled_at) > self._env.settings.memtable_bytes:
+            trees = {name: self._spill(tree) for name, tree in self.view.trees.items()}
+            self.view, self._spilled_at = replace(self.view, trees=trees), self.view.ledger
+
+    def _spill(self, tree: Tree) -> Tree:
+        own = tree.since(self._base.position).layers
+        if not own or isinstance(own[0], Run):
+            return tree
+        count = max(runs_to_merge([layer.size for layer in own]), 1)
+        newest = replace(tree, layers=own[:count])
+        run = newest.merged(self._env, self._folder, keep_all, self._base.position)
+        self.runs.append(run)
+        self._remove([old for old in self.runs if old in newest.layers])
+        return replace(tree, layers=(run, *tree.layers[count:]))
+
+    def _remove(self, runs: list[Run]) -> None:
+        for run in runs:
+            self.runs.remove(run)
+            with suppress(OSError):  # the next opening removes orphans
+                self._env.files.remove(run.path)
+
+    def finish(self) -> View:
+        if self._held or self._closing_notes or self.view is not self._base:
+            notes, parts = self._held or ({"spans": []}, {})
+            self._append(notes | self._closing_notes, parts, final=True)
+        return self.view
+
+    def discard(self) -> None:
+        self._remove(list(self.runs))
+
+
+def _in_order(routes: Routes, size: int) -> Positions:
+    return np.arange(size, dtype=np.int32) if routes.order is None else routes.order
+
+
+def _appended(records: Records, routes: Routes) -> Merged:
+    """What "merging" means to a table without a key."""
+    batch = records.batch if routes.order is None else records.batch.take(routes.order)
+    kinds = pa.array(np.full(len(records), INSERT, np.int8))
+    changes = batch.add_column(0, KIND, kinds)
+    return Merged(changes, _in_order(routes, len(records)), np.ones(len(records), np.int8), {}, {})

@@ -1,0 +1,105 @@
+"""A table as of one commit. A view never changes, so holding one pins what a reader sees."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.errors import InvalidError
+from forebay.fs import Settings
+from forebay.kernels import Flags, TooLarge
+from forebay.kernels.changes import DELETE, HIDDEN
+from forebay.log import Record
+from forebay.merge import Plan
+from forebay.merge.plan import ORDINAL, Ordering
+from forebay.state import Layout, Tree
+from forebay.table.ledger import Ledger
+
+
+def is_visible(batch: pa.RecordBatch) -> Flags:
+    kinds = batch.column(0).fill_null(DELETE).to_numpy()
+    flags: Flags = (kinds != DELETE) & (kinds != HIDDEN)
+    return flags
+
+
+def layouts(plan: Plan, settings: Settings) -> dict[str, Layout]:
+    """A table's trees: its rows and, if its rules need them, each key's history and conflicts."""
+    table = plan.table
+    if not table.primary_key:
+        return {}
+    hashing = table.seed, settings.hash_mask
+    prefix = (*table.partition_key, *table.storage.bucket_key)
+    key = (*prefix, *(name for name in table.primary_key if name not in prefix))
+    result = {"rows": Layout(plan.state_schema, key, len(prefix), *hashing)}
+    if plan.ordering is Ordering.HISTORY:
+        result["history"] = Layout(plan.history_schema, (*key, ORDINAL.name), len(key), *hashing)
+    if plan.lineage:
+        result["conflicts"] = Layout(plan.conflict_schema, (*key, ORDINAL.name), len(key), *hashing)
+    return result
+
+
+@dataclass(frozen=True)
+class View:
+    plan: Plan
+    ledger: Ledger
+    trees: Mapping[str, Tree]
+
+    @property
+    def position(self) -> int:
+        return self.ledger.position
+
+    def after(
+        self, notes: Mapping[str, Any], parts: Mapping[str, pa.RecordBatch], end: int, sealed: int
+    ) -> Self:
+        """The view after one more record. Nothing is merged again: the record holds the result."""
+        trees = dict(self.trees)
+        for name, tree in self.trees.items():
+            batch = parts.get(name, parts.get("changes") if name == "rows" else None)
+            if batch is not None and batch.num_rows:
+                trees[name] = tree.with_rows(batch, self.position, sealed)
+        return type(self)(self.plan, self.ledger.after(notes, end), trees)
+
+    def replay(self, record: Record) -> Self:
+        parts = {name: record.batch(name) for name in record.parts} if self.trees else {}
+        return self.after(record.notes, parts, record.end, sealed=0)
+
+    def based_on(self, checkpoint: Self) -> Self:
+        """The same rows, with the checkpoint's runs in place of the layers that it covers."""
+        trees = {
+            name: replace(
+                tree, layers=tree.since(checkpoint.position).layers + checkpoint.trees[name].layers
+            )
+            for name, tree in self.trees.items()
+        }
+        return type(self)(self.plan, self.ledger, trees)
+
+    def lookup(self, keys: pa.RecordBatch) -> pa.RecordBatch:
+        """The visible rows of whole keys, in their order, or of key prefixes."""
+        tree = self.trees["rows"]
+        if keys.num_columns == len(tree.layout.key):
+            rows = tree.find(tree.layout.keys(keys), np.arange(keys.num_rows, dtype=np.int32))
+        else:
+            _, distinct = tree.layout.prefixes(keys).group()
+            rows, _ = tree.find_prefixes(keys.take(distinct))
+        visible = is_visible(rows)
+        rows = rows.select(self.plan.table.schema.names)
+        return rows if visible.all() else rows.filter(visible)
+
+    def lookup_many(self, keys: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        """`lookup`, in as many batches as the rows' size needs."""
+        try:
+            yield self.lookup(keys)
+        except TooLarge:
+            if keys.num_rows == 1:
+                raise InvalidError(
+                    "the rows of this key prefix exceed 512 MiB. Use scan()."
+                ) from None
+            yield from self.lookup_many(keys[: keys.num_rows // 2])
+            yield from self.lookup_many(keys[keys.num_rows // 2 :])
+
+    def scan(self, settings: Settings, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """The visible rows, from the state alone."""
+        for batch, _ in self.trees["rows"].scan(settings, is_visible, names):
+            yield batch.select(names)

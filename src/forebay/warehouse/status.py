@@ -1,0 +1,71 @@
+"""One row per table, for `forebay status`."""
+
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+
+from forebay.catalog.definition import Definition
+from forebay.errors import Error
+from forebay.fs.formats import disk_errors
+from forebay.lake.keeper import lake_errors
+from forebay.read import OpenTable
+from forebay.warehouse.upkeep import last_error
+from forebay.warehouse.warehouse import Warehouse
+
+_NUMBERS = ("hot_rows", "lake_rows", "lag_ms", "hot_bytes", "lake_bytes")
+_SCHEMA = pa.schema(
+    {"table": pa.string(), "engine": pa.string()}
+    | dict.fromkeys(_NUMBERS, pa.int64())
+    | {"last_error": pa.string()}
+)
+
+
+def status(warehouse: Warehouse) -> pa.Table:
+    catalog = warehouse.catalog
+    tables = [table for name in sorted(catalog.databases) for table in catalog.tables_in(name)]
+    return pa.Table.from_pylist([_row(warehouse, table) for table in tables], _SCHEMA)
+
+
+def _row(warehouse: Warehouse, definition: Definition) -> dict[str, Any]:
+    """As much as can be told: a lake that is down must not hide the rest."""
+    row: dict[str, Any] = {"table": str(definition)}
+    try:
+        with disk_errors(f"read table '{definition}'"):
+            table = warehouse.open(definition)
+            row |= {"engine": table.hot.plan.engine, "last_error": last_error(table)}
+            row |= {"hot_bytes": _bytes_on_disk(table), "hot_rows": table.hot.pin().ledger.rows}
+            if definition.storage.lake_enabled:
+                with lake_errors(table.lake):
+                    row |= _lake_figures(table)
+            elif not definition.primary_key and definition.storage.log_ttl:
+                pinned = table.pin()
+                row["hot_rows"] = sum(map(len, pinned.rows(pinned.project(()), {}).batches()))
+    except Error as error:
+        row["last_error"] = str(error)
+    return row
+
+
+def _bytes_on_disk(table: OpenTable) -> int:
+    files, total = table.hot.env.files, 0
+    for folder in (table.hot.log.folder, table.hot.checkpoints.folder):
+        for name in files.names(folder):
+            with suppress(FileNotFoundError), files.open(folder / name) as file:
+                total += file.size()
+    return total
+
+
+def _lake_figures(table: OpenTable) -> dict[str, int]:
+    """With a lake, the hot rows are the changes that it does not hold yet."""
+    pinned, since = table.pin(), table.keeper.untiered_since()
+    snapshot = pinned.snapshot
+    files = table.lake.files(snapshot) if snapshot else []
+    hidden = table.keeper.hidden.load(snapshot) if snapshot else {}
+    tiered = {(p, b): offset for p, b, offset in (snapshot.progress.offsets if snapshot else ())}
+    buckets = pinned.view.ledger.buckets
+    return {
+        "hot_rows": sum(offset - tiered.get(key, 0) for key, (offset, _) in buckets.items()),
+        "lake_rows": sum(file.rows - len(hidden.get(file.path, ())) for file in files),
+        "lake_bytes": sum(file.bytes for file in files),
+        "lag_ms": 0 if since is None else max(pinned.now - since, 0),
+    }

@@ -1,0 +1,160 @@
+"""Background work. The state and the lake have a thread each, so a lake that hangs stops no write.
+
+Everything here can fail or be cut short without harm: it is tried again, and meanwhile nothing
+that is not yet in a checkpoint and in the lake leaves the log.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from forebay.errors import Error
+from forebay.fs import Environment
+from forebay.fs.formats import decode_document, encode_document
+from forebay.read import OpenTable
+from forebay.table import TableWriter
+
+Tables: TypeAlias = Callable[[], Iterable[OpenTable]]
+
+_MIN_PAUSE, _MAX_PAUSE, _EXPIRY_INTERVAL = 10, 1000, 60_000
+_logger = logging.getLogger("forebay")
+
+
+@dataclass
+class _Schedule:
+    checked: int = -1  # the log position up to which nothing was untiered
+    retry: int = 0
+    expiry: int = 0
+
+
+class Upkeep:
+    def __init__(self, env: Environment, tables: Tables) -> None:
+        self._env, self._tables = env, tables
+        self._schedules: dict[int, _Schedule] = {}
+        self._errors: dict[tuple[int, str], str | None] = {}
+        self._woken, self._stopped = threading.Event(), threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        for name, loop in (("state", self._state_loop), ("lake", self._lake_loop)):
+            self._threads.append(threading.Thread(target=loop, name=f"forebay-{name}", daemon=True))
+            self._threads[-1].start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def _state_loop(self) -> None:
+        while self._woken.wait() and not self._stopped.is_set():
+            self._woken.clear()
+            for table in self._tables():
+                self._attempt(table, "state", _writer(table).maintain)
+
+    def _lake_loop(self) -> None:
+        pause = 0
+        while not self._stopped.wait(pause / 1000):
+            tables = list(self._tables())
+            for table in tables:
+                self._tend_lake(table)
+            storages = [table.definition.storage for table in tables]
+            freshest = min((s.freshness for s in storages if s.lake_enabled), default=_MAX_PAUSE)
+            pause = max(min(freshest // 4, _MAX_PAUSE), _MIN_PAUSE)
+
+    def run_due(self) -> None:
+        """One pass of all work that is due, on the caller's thread."""
+        for table in self._tables():
+            self._attempt(table, "state", _writer(table).maintain)
+            self._tend_lake(table)
+
+    def finish(self) -> None:
+        """Stop the threads, and do what is due, so that short-lived processes keep up too."""
+        self._stopped.set()
+        self._woken.set()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+        self._schedules.clear()
+        for table in self._tables():
+            self._attempt(table, "state", _writer(table).settle)
+            self._tend_lake(table)
+
+    def _tend_lake(self, table: OpenTable) -> None:
+        schedule, now = (
+            self._schedules.setdefault(table.definition.id, _Schedule()),
+            self._env.now(),
+        )
+
+        def tend() -> None:
+            if table.definition.storage.lake_enabled:
+                _tier_if_due(table, schedule, now)
+            if now >= schedule.expiry:
+                expire(table, snapshots=table.definition.storage.auto_expiry)
+                schedule.expiry = now + min(
+                    _EXPIRY_INTERVAL, table.definition.storage.time_retained
+                )
+
+        if now >= schedule.retry and not self._attempt(table, "lake", tend):
+            schedule.retry = now + 5 * _MAX_PAUSE
+
+    def _attempt(self, table: OpenTable, job: str, work: Callable[[], None]) -> bool:
+        problem = None
+        try:
+            work()
+        except Exception as error:
+            problem = str(error) or repr(error)
+        key = table.definition.id, job
+        if not table.keeper.retired and self._errors.get(key, "") != problem:
+            self._errors[key] = problem
+            self._report(table, job, problem)
+        return problem is None
+
+    def _report(self, table: OpenTable, job: str, problem: str | None) -> None:
+        """Leave the error where `status` finds it, from any process."""
+        path = table.hot.folder / f"{job}.error"
+        with suppress(OSError):
+            if problem is None:
+                self._env.files.remove(path)
+            else:
+                _logger.warning(
+                    "background work on table '%s' failed: %s", table.definition, problem
+                )
+                self._env.files.put(path, [encode_document("error", problem)])
+
+
+def last_error(table: OpenTable) -> str | None:
+    for job in ("state", "lake"):
+        path = table.hot.folder / f"{job}.error"
+        with suppress(OSError, Error):
+            return str(decode_document("error", table.hot.env.files.read(path), path))
+    return None
+
+
+def _writer(table: OpenTable) -> TableWriter:
+    assert isinstance(table.hot, TableWriter)
+    return table.hot
+
+
+def _tier_if_due(table: OpenTable, schedule: _Schedule, now: int) -> None:
+    position = table.hot.pin().position
+    if position == schedule.checked:
+        return
+    since = table.keeper.untiered_since()
+    if since is None:
+        schedule.checked = position
+    elif now - since >= table.definition.storage.freshness:
+        table.keeper.tier()
+    else:
+        return
+    if table.definition.storage.auto_compaction:
+        table.keeper.compact(fully=False)
+
+
+def expire(table: OpenTable, *, snapshots: bool) -> None:
+    """Apply the retention of the lake, and then that of the state and the log."""
+    with table.keeper.lock:  # the lake cannot be turned on between the two steps
+        if table.keeper.retired:
+            return
+        has_lake = table.definition.storage.lake_enabled
+        _writer(table).expire(table.keeper.expire(remove=snapshots) if has_lake else None)

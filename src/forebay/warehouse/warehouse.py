@@ -1,0 +1,264 @@
+"""Opens a warehouse folder and changes its catalog.
+
+Replacing the catalog file is the commit of every definition. A table's files are made before it
+and removed after it, so a crash can leave only files that the next opening removes.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from forebay.catalog.catalog import Catalog, check_name
+from forebay.catalog.definition import Definition
+from forebay.errors import Error, InvalidError, NotFoundError, UnavailableError
+from forebay.fs import Environment
+from forebay.fs.formats import damaged, decode_document, disk_errors, encode_document
+from forebay.lake.format import Lake
+from forebay.lake.keeper import lake_errors, open_lake
+from forebay.merge import compile_plan
+from forebay.read import OpenTable
+from forebay.table import TableReader, TableWriter
+from forebay.warehouse.upkeep import Upkeep
+
+
+class Warehouse:
+    def __init__(self, folder: Path, env: Environment, read_only: bool, lake: str | None) -> None:
+        self.folder, self.env, self.read_only = folder, env, read_only
+        self._lock = threading.RLock()  # guards the catalog and the open tables, and is innermost
+        self._ddl_lock = threading.RLock()
+        self._tables: dict[int, OpenTable] = {}
+        self._catalog, self._catalog_bytes = Catalog(lake=lake), b""
+        self._closed = False
+        self.upkeep = Upkeep(env, self.kept_tables)
+        with disk_errors(f"open the warehouse {folder}"), ExitStack() as undo:
+            if read_only:
+                self._load()
+            else:
+                self._open_for_writing(undo)
+            if lake is not None and lake != self._catalog.lake:
+                self._move_lake(lake)
+            self._resources = undo.pop_all()
+        if not read_only and env.settings.background:
+            self.upkeep.start()
+
+    def _open_for_writing(self, undo: ExitStack) -> None:
+        files = self.env.files
+        files.make_folders(self.folder)
+        if not undo.enter_context(files.open(self.folder / "lock", write=True)).lock():
+            raise UnavailableError(
+                f"another connection is writing to {self.folder}. Share that one between threads, "
+                "connect with read_only=True, or let `forebay serve` hold the warehouse."
+            )
+        if "catalog" in files.names(self.folder):
+            self._load()
+        elif any(name.isdigit() for name in files.names(self.folder / "tables")):
+            raise damaged(self.folder, "it has tables but no catalog")
+        else:
+            self._save(self._catalog)
+        self._remove_dropped()
+
+    def _move_lake(self, lake: str) -> None:
+        if self.read_only or any(table.has_had_lake for table in self._catalog.tables.values()):
+            raise InvalidError(
+                f"the lake of {self.folder} is at {self._lake_root}, not at {lake}. "
+                "Connect without `lake`."
+            )
+        self._save(replace(self._catalog, lake=lake))
+
+    @property
+    def _lake_root(self) -> Path:
+        return Path(self._catalog.lake) if self._catalog.lake else self.folder / "lake"
+
+    def _load(self) -> None:
+        path = self.folder / "catalog"
+        try:
+            data = self.env.files.read(path)
+        except FileNotFoundError:
+            raise NotFoundError(f"there is no warehouse at {self.folder}.") from None
+        if data != self._catalog_bytes or not data:
+            self._catalog = Catalog.from_json(decode_document("catalog", data, path))
+            self._catalog_bytes = data
+            self._tables = {k: v for k, v in self._tables.items() if k in self._catalog.tables}
+
+    def _save(self, catalog: Catalog) -> None:
+        try:
+            self.env.files.put(
+                self.folder / "catalog", [encode_document("catalog", catalog.to_json())]
+            )
+        finally:  # the file may have been replaced all the same
+            with self._lock, suppress(NotFoundError):
+                self._load()
+
+    @property
+    def catalog(self) -> Catalog:
+        if self._closed:
+            raise InvalidError("the connection is closed. Connect again.")
+        if self.read_only:
+            with self._lock, disk_errors(f"read the catalog of {self.folder}"):
+                self._load()
+        return self._catalog
+
+    def _folder_of(self, table: Definition) -> Path:
+        return self.folder / "tables" / str(table.id)
+
+    def _lake_of(self, table: Definition) -> Lake:
+        return open_lake(self.env, self._lake_root, table)
+
+    def open(self, table: Definition) -> OpenTable:
+        """The table under its current definition."""
+        with self._lock:
+            current = self.catalog.tables.get(table.id)
+            if current is None:
+                raise NotFoundError(f"table '{table}' has been dropped.")
+            opened = self._tables.get(table.id)
+            if opened and (not self.read_only or opened.definition == current):
+                return opened
+            arguments = self.env, self._folder_of(current), compile_plan(current)
+            with disk_errors(f"open table '{table}'"):
+                hot = (
+                    TableReader(*arguments)
+                    if self.read_only
+                    else TableWriter(*arguments, self.upkeep.wake)
+                )
+            self._tables[table.id] = OpenTable(hot, self._lake_of(current))
+            return self._tables[table.id]
+
+    def writer(self, table: Definition) -> TableWriter:
+        self.check_writable()
+        hot = self.open(table).hot
+        assert isinstance(hot, TableWriter)
+        return hot
+
+    def check_writable(self) -> None:
+        if self.read_only:
+            raise InvalidError("this connection is read-only. Write through the one that is not.")
+
+    def kept_tables(self) -> Iterator[OpenTable]:
+        """Those that may have work due: the open ones, and those with a lake or a TTL to mind."""
+        for table in self._catalog.tables.values():
+            if table.id in self._tables or table.storage.lake_enabled:
+                with suppress(Error):  # whoever uses the table will be told
+                    yield self.open(table)
+
+    @contextmanager
+    def _changing(self) -> Iterator[Catalog]:
+        self.check_writable()
+        with self._ddl_lock, disk_errors("change the catalog"):
+            yield self.catalog
+
+    def create_database(self, name: str, if_absent: bool) -> None:
+        check_name(name, "database")
+        with self._changing() as catalog:
+            if not catalog.find_database(name):
+                self._save(replace(catalog, databases=(*catalog.databases, name)))
+            elif not if_absent:
+                raise InvalidError(f"database '{name}' already exists.")
+
+    def drop_database(self, name: str, cascade: bool) -> None:
+        with self._changing() as catalog:
+            name, tables = catalog.database(name), catalog.tables_in(name)
+            if name == "default":
+                raise InvalidError("the database 'default' cannot be dropped.")
+            if tables and not cascade:
+                raise InvalidError(f"database '{name}' has tables. Drop them, or add CASCADE.")
+            others = tuple(other for other in catalog.databases if other != name)
+            self._drop(replace(catalog, databases=others), tables)
+
+    def create_table(self, table: Definition, if_absent: bool) -> None:
+        check_name(table.name, "table")
+        with self._changing() as catalog:
+            table = replace(table, database=catalog.database(table.database))
+            if catalog.find_table(table.database, table.name):
+                if if_absent:
+                    return
+                raise InvalidError(
+                    f"table '{table}' already exists. Drop it, or add IF NOT EXISTS."
+                )
+            table = replace(table, id=catalog.next_id, uuid=self.env.unique_name()).checked()
+            compile_plan(table)
+            self._remove_dropped()
+            self._check_lake_is_free(table)
+            TableWriter.create(self.env, self._folder_of(table))
+            self._save(self._catalog.with_table(table))
+            self._prepare_lake(table)
+
+    def alter_table(self, table: Definition, change: Callable[[Definition], Definition]) -> None:
+        with self._changing():
+            opened, writer = self.open(table), self.writer(table)
+            table = change(opened.definition).checked()
+            plan = compile_plan(table)
+            if plan.ordering is not writer.plan.ordering:
+                raise InvalidError(
+                    "this column's aggregate function needs each key's history, which the table "
+                    "has not kept. Create a new table with the column, and copy the rows."
+                )
+            self._check_lake_is_free(table)
+            with opened.keeper.lock:
+                writer.alter(plan, lambda: self._save(self._catalog.with_table(table)))
+                opened.keeper.retire()
+                with self._lock:
+                    self._tables[table.id] = OpenTable(writer, self._lake_of(table))
+            self._prepare_lake(table)
+
+    def _check_lake_is_free(self, table: Definition) -> None:
+        lake = self._lake_of(table)
+        with lake_errors(lake):
+            if table.storage.lake_enabled and not lake.is_ours():
+                raise InvalidError(
+                    f"{lake.store.location} already holds another lake table. Move it away, or "
+                    "choose another table name."
+                )
+
+    def _prepare_lake(self, table: Definition) -> None:
+        """Let other engines see the table at once. If this fails, tiering does it."""
+        if table.storage.lake_enabled:
+            with suppress(Error):
+                self.open(table).keeper.prepare()
+
+    def drop_table(self, table: Definition) -> None:
+        with self._changing() as catalog:
+            self._drop(catalog, [table] if table.id in catalog.tables else [])
+
+    def _drop(self, catalog: Catalog, tables: list[Definition]) -> None:
+        for table in tables:
+            catalog = catalog.without_table(table)
+        with self._lock:
+            opened = [self._tables[table.id] for table in tables if table.id in self._tables]
+            self._save(catalog)
+        for each in opened:
+            each.keeper.retire()
+            each.hot.close()
+        self._remove_dropped()
+
+    def _remove_dropped(self) -> None:
+        """Remove the files of dropped tables, and of one whose creation was cut short."""
+        catalog, files, left = self._catalog, self.env.files, []
+        files.remove_tree(self.folder / "tables" / str(catalog.next_id))
+        for table in catalog.dropped:
+            try:
+                files.remove_tree(self._folder_of(table))
+                lake = self._lake_of(table)
+                with lake_errors(lake):
+                    if table.has_had_lake and lake.is_ours():
+                        lake.store.destroy()
+            except (OSError, Error):
+                left.append(table)
+        if len(left) < len(catalog.dropped):
+            self._save(replace(catalog, dropped=tuple(left)))
+
+    def close(self) -> None:
+        with self._ddl_lock:
+            if self._closed:
+                return
+            with self._resources, ExitStack() as closing:
+                try:
+                    if not self.read_only:
+                        self.upkeep.finish()
+                finally:
+                    with self._lock:
+                        self._closed = True
+                    for table in self._tables.values():
+                        closing.callback(table.hot.close)
+                        closing.callback(table.keeper.retire)

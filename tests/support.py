@@ -1,0 +1,44 @@
+"""Opens warehouses with a replaced clock, files or sizes."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from forebay import Connection
+from forebay.fs import Environment, Settings
+from forebay.sql.session import Session
+from forebay.warehouse import Warehouse
+
+TINY = Settings(
+    memtable_bytes=20_000,
+    slice_rows=5,
+    segment_bytes=6_000,
+    block_rows=4,
+    tier_bytes=5_000,
+    lake_file_bytes=400,
+    row_group_rows=3,
+)
+
+
+class Clock:
+    def __init__(self):
+        self.time = 1_800_000_000_000
+
+    def __call__(self):
+        return self.time
+
+    def advance(self, seconds):
+        self.time += int(seconds * 1000)
+
+
+def connect(path, *, read_only=False, tiny=False, clock=None, files=None, **settings):
+    """With a `clock`, background work runs only in `run_due` and on closing."""
+    env = Environment(settings=replace(TINY if tiny else Settings(), **settings))
+    if clock:
+        env = replace(env, now=clock, settings=replace(env.settings, background=False))
+    if files:
+        env = replace(env, files=files)
+    return Connection(Session(Warehouse(Path(path), env, read_only, None)))
+
+
+def run_due(db):
+    db._session.warehouse.upkeep.run_due()

@@ -1,0 +1,76 @@
+"""Prints rows as a table, CSV or JSON Lines, a batch at a time."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forebay.api import Result
+from forebay.cli.cells import as_text, is_number, json_objects
+from forebay.cli.grid import grid_lines
+from forebay.cli.terminal import harmless, note, say
+
+_CHUNK_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Printer:
+    format: str = "table"
+    escape_formulas: bool = False
+
+    def result(self, result: Result) -> None:
+        """With CSV and JSON, standard output carries nothing but rows."""
+        if result.schema.names:
+            self.rows(result.schema, result)
+        elif self.format == "table":
+            say(str(result))
+        else:
+            note(str(result))
+
+    def rows(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+        on_terminal = sys.stdout.isatty()
+        for lines in self._lines(schema, _chunks(batches)):
+            text = "\n".join(lines)
+            print(harmless(text) if on_terminal else text, flush=True)
+
+    def _lines(self, schema: pa.Schema, chunks: Iterator[pa.RecordBatch]) -> Iterator[list[str]]:
+        if self.format == "table":
+            return grid_lines(schema, chunks)
+        if self.format == "json":
+            return (json_objects(_distinct(schema.names), chunk.columns) for chunk in chunks)
+        header = [pa.array([name]) for name in schema.names]
+        return map(self._csv_lines, chain([header], (chunk.columns for chunk in chunks)))
+
+    def _csv_lines(self, columns: Sequence[pa.Array]) -> list[str]:
+        cells = [self._csv_cells(column) for column in columns]
+        return list(pc.binary_join_element_wise(*cells, ",").to_pylist())
+
+    def _csv_cells(self, column: pa.Array) -> pa.Array:
+        """NULL is an empty cell, and the empty string a pair of quotes."""
+        texts = as_text(column)
+        if self.escape_formulas and not is_number(column.type):
+            texts = pc.replace_substring_regex(texts, r"^(\s*[-+=@]|[\t\r])", r"'\1")
+        quoted = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', '""'), '"', "")
+        needs_quotes = pc.match_substring_regex(texts, r'^$|[",;\t\r\n]')
+        return pc.if_else(needs_quotes, quoted, texts).fill_null("")
+
+
+def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        for start in range(0, batch.num_rows, _CHUNK_ROWS):
+            yield batch.slice(start, _CHUNK_ROWS)
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    """A second `id` becomes `id_1`, as a JSON parser would keep only one of them."""
+    result: list[str] = []
+    for name in names:
+        candidate, number = name, 0
+        while candidate in result or (number and candidate in names):
+            number += 1
+            candidate = f"{name}_{number}"
+        result.append(candidate)
+    return result

@@ -1,0 +1,64 @@
+"""`forebay sql`: finds the statements and runs them."""
+
+import codecs
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from forebay.api import Connection, connect
+from forebay.cli.output import Printer
+from forebay.cli.terminal import note
+from forebay.errors import Error, InvalidError, UnavailableError
+from forebay.sql.dialect import split_statements
+
+
+class Script(NamedTuple):
+    name: str
+    text: str
+
+
+def run_sql(warehouse: str, commands: list[str], files: list[Path], printer: Printer) -> None:
+    scripts = [_decode("-c", text.encode(errors="surrogateescape")) for text in commands]
+    scripts += [_decode(str(path), path.read_bytes()) for path in files]
+    if not scripts and not sys.stdin.isatty():
+        scripts = [_decode("standard input", sys.stdin.buffer.read())]
+    with _connect(warehouse) as db:
+        for script in scripts:
+            _run_script(db, script, printer)
+        if not scripts:
+            from forebay.cli.shell import run_shell
+
+            run_shell(db, printer)
+
+
+def _decode(name: str, data: bytes) -> Script:
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return Script(name, data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InvalidError(f"the SQL of {name} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _connect(warehouse: str) -> Connection:
+    """Queries work even while another process writes."""
+    try:
+        return connect(warehouse)
+    except UnavailableError as refusal:
+        try:
+            db = connect(warehouse, read_only=True)
+        except Error:
+            raise refusal from None
+        note(f"note: connected read-only, because {refusal}")
+        return db
+
+
+def _run_script(db: Connection, script: Script, printer: Printer) -> None:
+    """Stop at the first statement that fails. Those before it stay committed."""
+    statements = split_statements(script.text)
+    for number, statement in enumerate(statements, 1):
+        try:
+            printer.result(db.sql(statement))
+        except Error as error:
+            if len(statements) == 1:
+                raise
+            raise Error(f"statement {number} of {script.name}: {error}") from error

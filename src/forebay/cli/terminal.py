@@ -1,0 +1,85 @@
+"""Messages for people, and the end of the process: one plain line, never a traceback."""
+
+import io
+import os
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from forebay.errors import Error, OptionWarning
+
+INTERRUPTED = 128 + signal.SIGINT
+
+# Control characters but the line feed, those that reorder text, and undecodable bytes.
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """Spell out, as JSON does, each character that a terminal would act on."""
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def say(message: str) -> None:
+    print(harmless(message), flush=True)
+
+
+def note(message: str) -> None:
+    """Write to standard error, after any rows that are still buffered."""
+    sys.stdout.flush()
+    print(harmless(message), file=sys.stderr, flush=True)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, Error):
+        return f"error: {error}"
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        return f"error: {where}{error.strerror or error}."
+    if os.environ.get("FOREBAY_TRACEBACK"):
+        raise error
+    return (
+        f"internal error: {type(error).__name__}: {error}\n"
+        "This is a bug in forebay. Set FOREBAY_TRACEBACK=1 to see where it arose."
+    )
+
+
+@contextmanager
+def plain_failures() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        with _plain_warnings():
+            yield
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        sys.exit(1)
+    except Exception as error:
+        _finish_output()
+        note(describe(error))
+        sys.exit(1)
+    finally:
+        _finish_output()
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", OptionWarning)
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        yield
+
+
+def _finish_output() -> None:
+    """Drop output that has nowhere to go, or Python would complain of it as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,36 @@
+import json
+import subprocess
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+READERS = Path(__file__).parent / "readers"
+CHECKOUT = Path(__file__).parents[2]
+COMMANDS = {  # `make interop` sets up the environments and the jars
+    "pypaimon": [CHECKOUT / ".venv-pypaimon/bin/python", READERS / "read_pypaimon.py"],
+    "rust": [CHECKOUT / ".venv-pypaimon-rust/bin/python", READERS / "read_pypaimon_rust.py"],
+    "java": ["java", "-cp", CHECKOUT / "build/paimon-java/*", READERS / "PaimonReader.java"],
+}
+
+
+@pytest.fixture(scope="session")
+def read():
+    """`read(reader, **request)` returns the rows. Each reader starts once, when first asked."""
+    with ExitStack() as running:
+
+        @cache
+        def process(reader):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
+            return running.enter_context(subprocess.Popen(COMMANDS[reader], **pipes))
+
+        def ask(reader, **request):
+            print(json.dumps(request), file=process(reader).stdin, flush=True)
+            line = process(reader).stdout.readline()
+            assert line, f"{reader} has stopped; `make interop` sets up what it needs"
+            answer = json.loads(line)
+            assert "error" not in answer, answer["error"]
+            return answer["rows"]
+
+        yield ask

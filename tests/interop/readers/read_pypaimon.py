@@ -1,0 +1,18 @@
+"""pypaimon as a reader."""
+
+from protocol import serve
+from pypaimon import CatalogFactory
+
+
+def scan(warehouse, identifier, where):
+    table = CatalogFactory.create({"warehouse": warehouse}).get_table(identifier)
+    builder = table.new_read_builder()
+    if where:
+        predicates = builder.new_predicate_builder()
+        conditions = [predicates.equal(column, value) for column, value in where.items()]
+        builder = builder.with_filter(predicates.and_predicates(conditions))
+    return [builder.new_read().to_arrow(builder.new_scan().plan().splits())]
+
+
+if __name__ == "__main__":
+    serve(scan)

@@ -1,0 +1,58 @@
+"""forebay installs into a fresh environment, far from its checkout, and runs there."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*command, cwd):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """The checkout without its ignored files, since an earlier build could hide a missing one."""
+    copy = tmp_path / "source"
+    names = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT)
+    for name in names.split("\0"):
+        if (CHECKOUT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, copy / name)
+    return copy
+
+
+def wheel(source):
+    run(sys.executable, "-m", "build", cwd=source)  # the sdist, and from it the wheel
+    (built,) = (source / "dist").glob("*.whl")
+    return built
+
+
+def git_url(source):
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    run("git", "init", cwd=source)
+    run("git", "add", ".", cwd=source)
+    run("git", *author, "commit", "--no-gpg-sign", "--message", "Test", cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("requirement", [wheel, git_url])
+def test_a_fresh_install_runs_the_demo(tmp_path, source, requirement):
+    programs = tmp_path / "venv" / "bin"
+    run(sys.executable, "-m", "venv", programs.parent, cwd=tmp_path)
+    run(programs / "pip", "install", "--no-compile", requirement(source), cwd=tmp_path)
+    shutil.rmtree(source)
+
+    output = run(programs / "forebay", "demo", cwd=tmp_path)
+    assert "CREATE TABLE" in output
+    assert "$lake" in output
+    (package,) = programs.parent.glob("lib/*/site-packages/forebay")
+    assert (package / "py.typed").exists()

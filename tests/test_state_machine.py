@@ -5,10 +5,12 @@ FOREBAY_EXAMPLES sets the number of runs for each kind of table.
 
 import os
 import tempfile
+from bisect import bisect_right
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
-from hypothesis import HealthCheck, note, seed, settings
+from hypothesis import HealthCheck, Phase, note, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -35,6 +37,7 @@ SETTINGS = settings(
     database=None,
     deadline=None,
     report_multiple_bugs=False,
+    phases=[Phase.generate],  # shrinking a run takes minutes; its notes tell the steps
     suppress_health_check=list(HealthCheck),
 )
 
@@ -61,7 +64,7 @@ class TableMachine(RuleBasedStateMachine):
         self.model = Table(definition)
         self.ids = comparison.Ids(definition)
         self.lake_rows = []  # None from a dropped partition until the next tiering
-        self.dropped = set()
+        self.dropped = {}  # per partition, how many changes it had at each drop
         self.tiny = tiny
         self.reopen()
         self.db.sql(definition.sql)
@@ -137,7 +140,9 @@ class TableMachine(RuleBasedStateMachine):
         spec = ", ".join(f"{name} = {types[name].literal(row[name])}" for name in partition)
         self.db.sql(f"ALTER TABLE t DROP PARTITION ({spec})")
         self.model = self.model.drop_partition(partition)
-        self.dropped.add(project(row, partition))
+        changes = [project(entry, partition) for entry in self.model.changelog]
+        name = project(row, partition)
+        self.dropped.setdefault(name, []).append(changes.count(name))
         self.lake_rows = None
 
     # Reads
@@ -170,7 +175,7 @@ class TableMachine(RuleBasedStateMachine):
 
     def check_changelog(self, db):
         definition = self.definition
-        actual = sorted(select(db, "t$changelog"), key=lambda entry: entry["_log_offset"])
+        actual = self.in_offset_order(select(db, "t$changelog"))
         expected = self.model.changelog
         if not definition.key:  # what a dropped partition leaves in this changelog is unspecified
             actual, expected = (
@@ -179,6 +184,15 @@ class TableMachine(RuleBasedStateMachine):
             )
         self.ids.learn(actual, expected)
         comparison.assert_same_changelog(definition, self.ids.translate(actual), expected)
+
+    def in_offset_order(self, entries):
+        """A partition that is dropped and written again is a new one, with offsets from 0."""
+        seen = Counter()
+        for entry in entries:
+            partition = project(entry, self.definition.partition)
+            entry["life"] = bisect_right(self.dropped.get(partition, []), seen[partition])
+            seen[partition] += 1
+        return sorted(entries, key=lambda entry: (entry["life"], entry["_log_offset"]))
 
     def check_selective_reads(self, data, db):
         table = db.table("t")

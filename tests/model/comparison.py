@@ -52,18 +52,18 @@ def assert_same_types(definition, schema, names=None):
 
 
 def assert_same_changelog(definition, actual, expected):
-    """Assumes that `actual` is sorted by offset."""
+    """Assumes that `actual` is sorted by the life of its partition, and then by offset."""
     names = ["_change_type", *definition.types]
     assert_same_rows(definition, actual, expected, "changelog", names)
     if definition.bucket_key or definition.buckets == 1:
         same_bucket = definition.partition + definition.bucket_key
-        for entries in grouped(actual, same_bucket).values():
+        for entries in grouped(actual, [*same_bucket, "life"]).values():
             offsets = [entry["_log_offset"] for entry in entries]
             assert len(set(offsets)) == len(offsets), f"a bucket repeats an offset: {offsets}"
         by_key = grouped(expected, definition.key or same_bucket)
         for key, entries in grouped(actual, definition.key or same_bucket).items():
             assert_same_order(definition, entries, by_key[key], f"changelog of {key}", names)
-    for entries in grouped(actual, definition.partition).values():
+    for entries in grouped(actual, [*definition.partition, "life"]).values():
         assert_gapless([entry["_log_offset"] for entry in entries], definition.buckets)
 
 

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 def checksum(*pieces: Bytes) -> int:
     crc = 0
     for piece in pieces:
-        crc = google_crc32c.extend(crc, piece)  # type: ignore[no-untyped-call]
+        crc = google_crc32c.extend(crc, piece)
     return crc
 
 

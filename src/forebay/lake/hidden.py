@@ -18,6 +18,7 @@ from pyroaring import BitMap
 from forebay.errors import CorruptionError
 from forebay.fs.formats import decode_document, encode_document
 from forebay.kernels import Flags
+from forebay.kernels.arrays import all_of_kind
 from forebay.kernels.changes import DELETE, INSERT, UPDATE_BEFORE
 from forebay.lake.format import Hidden, Lake, LakeFile, Snapshot, by_bucket
 from forebay.merge.plan import KIND
@@ -54,7 +55,7 @@ def supersede(
 ) -> dict[str, BitMap]:
     """The new hidden positions of those files of one bucket that have a row with one of `keys`."""
     layout = key_layout(lake)
-    kinds = pa.array(np.full(keys.num_rows, INSERT, np.int8))
+    kinds = all_of_kind(INSERT, keys.num_rows)
     newer = Tree(layout).with_rows(keys.select(layout.key).add_column(0, KIND, kinds), 0, 0)
     leading, changed = keys[layout.key[0]], {}
     for file in files if keys.num_rows else ():

@@ -48,7 +48,7 @@ class LakeKeeper:
         self._swept = 0
 
     def retire(self) -> None:
-        """Wait for the current round and allow no other: the table is altered, dropped or closed."""
+        """Wait for this round and allow no other: the table is altered, dropped or closed."""
         with self.lock:
             self.retired = True
 

@@ -29,7 +29,7 @@ class ParquetFiles:
         return groups
 
     def bounds(self, path: str, row_group: int, column: str) -> tuple[Any, Any] | None:
-        """A column's lowest and highest value, where the file tells them and Python can hold them."""
+        """A column's lowest and highest value, if the file has them and Python can hold them."""
         group = self.footer(path).row_group(row_group)
         for chunk in map(group.column, range(group.num_columns)):
             if chunk.path_in_schema == column and chunk.physical_type not in ("FLOAT", "DOUBLE"):

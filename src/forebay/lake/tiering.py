@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from forebay.catalog.order import sort_order
 from forebay.catalog.values import conform
+from forebay.kernels.arrays import all_of_kind, kinds_of
 from forebay.kernels.changes import INSERT
 from forebay.lake.draft import Draft
 from forebay.lake.format import Bucket, Progress, Snapshot
@@ -77,7 +78,7 @@ def _write_changes(draft: Draft, changes: dict[Bucket, list[pa.RecordBatch]], st
         keys = key_layout(lake).keys(batch)
         # A key whose first change is an insert has no visible row in the lake.
         first = keys.group()[1]
-        known = first[batch.column(0).to_numpy()[first] != INSERT]
+        known = first[kinds_of(batch)[first] != INSERT]
         old_keys = batch.select(lake.table.trimmed_key).take(known)
         draft.hidden |= supersede(lake, draft.files.get(bucket, ()), old_keys, draft.hidden)
         _add_sorted(draft, bucket, batch, last_of_each(keys), start)
@@ -98,7 +99,7 @@ def _copy_state(draft: Draft, view: View) -> None:
 
     def write_held() -> None:
         rows = pa.concat_batches(held)
-        rows = rows.add_column(0, KIND, pa.array(np.full(rows.num_rows, INSERT, np.int8)))
+        rows = rows.add_column(0, KIND, all_of_kind(INSERT, rows.num_rows))
         routes = route(table, rows)
         everything = (
             np.arange(rows.num_rows, dtype=np.int32) if routes.order is None else routes.order

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -125,7 +126,7 @@ class LogWriter:
     def trim(self, position: int, time: int) -> None:
         """Remove the segments that end by `position` and hold only commits older than `time`."""
         bases = self._reader.segments()
-        for base, following in zip(bases, bases[1:], strict=False):
+        for base, following in pairwise(bases):
             if following > position or self._reader.time_before(following) >= time:
                 break
             self._env.files.remove(self._reader.path(base))

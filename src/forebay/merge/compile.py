@@ -22,7 +22,8 @@ _IN_FLUSS = {
     "sequence.field": "the versioned engine with 'table.merge-engine.versioned.ver-column'",
 }
 _FIELD_OPTIONS = """agg aggregate-function count-limit distinct ignore-retract list-agg-delimiter
-    listagg.delimiter nested-key nested-sequence-field sequence-group sources string_agg.delimiter"""
+    listagg.delimiter nested-key nested-sequence-field sequence-group sources
+    string_agg.delimiter"""
 
 
 def compile_plan(table: Definition) -> Plan:

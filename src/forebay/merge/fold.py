@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from forebay.errors import InvalidError
 from forebay.kernels import Codes, Flags, Positions
 from forebay.kernels import fold as kernel
+from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import DELETE, HIDDEN, UPDATE_BEFORE
 from forebay.kernels.fold import (
     ADD,
@@ -72,7 +73,7 @@ class Fold:
         self.sources: dict[str, Positions] = {}  # absent where each version has its own value
         self._rows = Rows(values)
 
-        kinds = values.column(0).fill_null(DELETE).to_numpy()
+        kinds = kinds_of(values)
         stored, self._kinds = kinds[: chain.first], kinds[chain.first :]
         self._stored_visible = (stored != DELETE) & (stored != HIDDEN)
         self.actions = self._intents() if idle is None else replaced(self._intents(), idle, KEEP)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from forebay.errors import InvalidError
 from forebay.kernels import Flags, Positions
+from forebay.kernels.arrays import from_numpy, kinds_of
 from forebay.kernels.changes import DELETE, HIDDEN, INSERT, UPDATE_AFTER, list_changes
 from forebay.kernels.fold import ADD, CLEAR, KEEP, Chain, link
 from forebay.merge.conflicts import find_conflicts
@@ -67,7 +68,7 @@ def merge(
         partial = np.logical_or.reduce([np.zeros_like(now), *omitted.values()])
         kinds[(kinds == INSERT) & ~partial[origins]] = UPDATE_AFTER
     columns = fold.take(plan.table.schema.names, versions, origins + (first - fold.chain.first))
-    changes = pa.RecordBatch.from_arrays([kinds, *columns], schema=plan.change_schema)
+    changes = pa.RecordBatch.from_arrays([from_numpy(kinds), *columns], schema=plan.change_schema)
     _check_not_null(plan, changes)
 
     extras = _hidden_state(fold, key_of, last, logged)
@@ -84,7 +85,7 @@ def merge(
 
 def _inputs(plan: Plan, records: Records, time: int) -> pa.RecordBatch:
     kinds = np.full(len(records), INSERT, np.int8) if records.kinds is None else records.kinds
-    columns = [kinds, *records.batch.columns]
+    columns = [from_numpy(kinds), *records.batch.columns]
     if plan.lineage:
         for value, field in ((records.source, SOURCE), (time, TIME)):
             columns.append(pa.repeat(pa.scalar(value, field.type), len(records)))
@@ -174,4 +175,4 @@ def _hidden_state(
 
 def _had_hidden_rows(fold: Fold) -> bool:
     """Removing a hidden row logs no change, so only the state can say that it is gone."""
-    return HIDDEN in fold.values.column(0).fill_null(DELETE).to_numpy()
+    return HIDDEN in kinds_of(fold.values)

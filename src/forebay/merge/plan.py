@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from forebay.catalog.definition import CHANGE_TYPE, Definition
 from forebay.catalog.types import Field
+from forebay.kernels.arrays import blank_row
 from forebay.merge.functions import LAST_VALUE, Function
 
 KIND = pa.field(CHANGE_TYPE, pa.int8())
@@ -144,4 +145,4 @@ class Plan:
 
     @cached_property
     def blank(self) -> pa.RecordBatch:
-        return pa.record_batch([pa.nulls(1, f.type) for f in self.state_schema], self.state_schema)
+        return blank_row(self.state_schema)

@@ -73,6 +73,7 @@ def scan_files(
         skipped = sum(
             hidden[p].range_cardinality(r.start, r.stop) for p, _, r in groups if p in hidden
         )
-        return f"{len(paths)} of {count(len(files), 'lake file')} ({count(rows, 'row')}, {skipped:,} hidden)"
+        read = f"{len(paths)} of {count(len(files), 'lake file')}"
+        return f"{read} ({count(rows, 'row')}, {skipped:,} hidden)"
 
     return Scan(schema, batches, explain)

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from forebay.catalog.definition import CHANGE_TYPE, COMMIT_TIMESTAMP, LOG_OFFSET
 from forebay.catalog.values import conform
 from forebay.errors import InvalidError, NotFoundError, did_you_mean
+from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
 from forebay.lake.format import Snapshot
 from forebay.lake.keeper import lake_errors
@@ -118,7 +119,7 @@ def _changes(pinned: Pinned) -> Iterator[tuple[np.ndarray, np.ndarray, int, pa.R
             batch = record.batch("changes") if whole else pa.concat_batches([b for _, b in kept])
             offsets = np.concatenate([np.arange(s.offset, s.offset + s.size) for s, _ in kept])
             yield (
-                batch.column(0).to_numpy(),
+                kinds_of(batch),
                 offsets,
                 record.notes["time"],
                 conform(batch, table.schema),

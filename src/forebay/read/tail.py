@@ -7,6 +7,7 @@ from typing import Self
 import pyarrow as pa
 
 from forebay.catalog.values import conform
+from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import DELETE, UPDATE_AFTER
 from forebay.lake.format import Bucket, Hidden, LakeFile, Snapshot
 from forebay.lake.hidden import supersede
@@ -42,7 +43,7 @@ class Tail:
                 rows = rows.with_rows(conform(record.batch("changes"), rows.layout.schema), 0, 0)
             for bucket, batch in buckets_in(record, view):
                 # An insert's key has no visible row in the lake, or a delete has hidden it.
-                kinds = batch.column(0).to_numpy()
+                kinds = kinds_of(batch)
                 keys = batch.select(lake.table.trimmed_key)
                 keys = keys.filter((kinds == UPDATE_AFTER) | (kinds == DELETE))
                 replaced.setdefault(bucket, []).append(keys)

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from forebay.kernels import Hashes, Positions
+from forebay.kernels.arrays import blank_row
 from forebay.kernels.keys import Keys, hash_keys
 from forebay.kernels.rows import Rows
 
@@ -22,7 +23,7 @@ class Layout:
         self.prefix = prefix if prefix < len(key) else 0
         self._seed, self._mask = seed, mask
         self.columns = range(len(schema))
-        self.blank_batch = pa.record_batch([pa.nulls(1, field.type) for field in schema], schema)
+        self.blank_batch = blank_row(schema)
         self.shape = self.keys(self.blank_batch)
         self.blank = self.shape.rows
 

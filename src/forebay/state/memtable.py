@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from forebay.kernels import Hashes, Positions
+from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import UPDATE_BEFORE
 from forebay.kernels.gather import Refs
 from forebay.kernels.index import HashIndex
@@ -36,7 +37,7 @@ class Memtable:
         return self.size == self.index.size
 
     def with_rows(self, batch: pa.RecordBatch) -> Self:
-        self.index.add(self.layout.keys(batch), batch.column(0).to_numpy() != UPDATE_BEFORE)
+        self.index.add(self.layout.keys(batch), kinds_of(batch) != UPDATE_BEFORE)
         size = self.bytes + batch.get_total_buffer_size()
         return type(self)(self.layout, self.start, self.index, self.index.size, size)
 

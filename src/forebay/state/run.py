@@ -13,6 +13,7 @@ from forebay.catalog.values import conform
 from forebay.fs import Bytes, Files
 from forebay.fs.formats import checksum, damaged, decode_document, decode_schema, encode_document
 from forebay.kernels import Hashes, Positions
+from forebay.kernels.arrays import from_numpy, to_numpy
 from forebay.kernels.gather import Refs
 from forebay.kernels.index import SortedIndex
 from forebay.kernels.keys import Keys
@@ -50,7 +51,7 @@ class Run:
             yield heading
             end, rows, extents, fences = len(heading), 0, [], []
             for batch, hashes in blocks:
-                message = batch.append_column(_HASH, pa.array(hashes)).serialize()
+                message = batch.append_column(_HASH, from_numpy(hashes)).serialize()
                 yield message
                 extents.append((end, len(message), checksum(message)))
                 fences.append(int(hashes[-1]))
@@ -72,7 +73,10 @@ class Run:
             if number not in self._blocks:
                 message = self._checked(*self._extents[number])
                 stored = pa.ipc.read_record_batch(message, self._stored_schema)
-                batch, hashes = conform(stored, self.layout.schema), stored[_HASH.name].to_numpy()
+                batch, hashes = (
+                    conform(stored, self.layout.schema),
+                    to_numpy(stored[_HASH.name], np.uint64),
+                )
                 self._index.attach(number, self.layout.keys(batch, hashes))
                 self._blocks[number] = batch, hashes
             return self._blocks[number]

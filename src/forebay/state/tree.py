@@ -11,6 +11,7 @@ import pyarrow as pa
 from forebay.catalog.values import conform
 from forebay.fs import Environment, Settings
 from forebay.kernels import Flags, Hashes, Positions
+from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import DELETE
 from forebay.kernels.gather import Refs, take
 from forebay.kernels.keys import Keys
@@ -26,7 +27,7 @@ _FAN_IN = 4
 
 
 def not_deleted(batch: pa.RecordBatch) -> Flags:
-    flags: Flags = batch.column(0).to_numpy() != DELETE
+    flags: Flags = kinds_of(batch) != DELETE
     return flags
 
 
@@ -59,7 +60,7 @@ class Tree:
         return refs
 
     def find(self, keys: Keys, probes: Positions) -> pa.RecordBatch:
-        """The stored row of each probed key, which is all NULL if it has none."""
+        """The stored row of each probed key, or the blank row if it has none."""
         refs = self.locate(keys, probes)
         refs.blank_out(DELETE)  # a tombstone from the changelog still carries the old row
         return pa.RecordBatch.from_arrays(

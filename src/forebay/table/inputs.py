@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from forebay.catalog.cast import BadValueError, cast
 from forebay.catalog.definition import CHANGE_TYPE, Definition
@@ -15,7 +16,7 @@ from forebay.catalog.values import from_python, one_nan
 from forebay.errors import InvalidError
 from forebay.fs import Settings
 from forebay.kernels import Flags
-from forebay.merge import Records, admit
+from forebay.merge import Plan, Records, admit
 from forebay.merge.records import parse_kinds
 from forebay.table.view import View
 from forebay.table.writer import TableWriter
@@ -41,9 +42,7 @@ def write(
         for piece in () if skipped else _slices(data, writer.env.settings):
             try:
                 convert = _from_dicts if isinstance(piece, list) else _from_arrow
-                records = _assemble(
-                    plan.table, *convert(plan.table, piece, zone), len(piece), source
-                )
+                records = _assemble(plan, *convert(plan.table, piece, zone), len(piece), source)
                 transaction.write(admit(plan, records))
             except BadValueError as error:
                 error.row += rows
@@ -141,29 +140,33 @@ def _from_dicts(
 ) -> tuple[dict[str, pa.Array], dict[str, Flags]]:
     names = list(dict.fromkeys(chain.from_iterable(rows)))
     alike = sum(map(len, rows)) == len(rows) * len(names)
-    arrays, omitted = {}, {}
+    arrays = {}
+    omitted: dict[str, Flags] = {}
     for name, column in zip(names, _columns(table, names), strict=True):
-        default = "insert" if name == CHANGE_TYPE else None
-        arrays[column.name] = from_python([row.get(name, default) for row in rows], column, zone)
-        if not alike and not default:
+        arrays[column.name] = from_python([row.get(name) for row in rows], column, zone)
+        if not alike:
             missing = np.array([name not in row for row in rows])
             omitted |= {column.name: missing} if missing.any() else {}
     return arrays, omitted
 
 
 def _assemble(
-    table: Definition,
+    plan: Plan,
     arrays: dict[str, pa.Array],
     omitted: dict[str, Flags],
     size: int,
     source: str | None,
 ) -> Records:
-    kinds = parse_kinds(arrays.pop(CHANGE_TYPE)) if CHANGE_TYPE in arrays else None
+    table, texts = plan.table, arrays.pop(CHANGE_TYPE, None)
     for column in table.columns if len(arrays) < len(table.columns) else ():
         if column.name not in arrays:
             arrays[column.name] = pa.nulls(size, column.type.arrow)
             omitted[column.name] = np.ones(size, np.bool_)
     for name in {*table.primary_key, *table.partition_key, *table.storage.bucket_key}:
         arrays[name] = one_nan(arrays[name])
+    if CHANGE_TYPE in omitted:  # some dicts have one, and the others go without
+        default = arrays[plan.rowkind_field] if plan.rowkind_field else "insert"
+        texts = pc.if_else(omitted.pop(CHANGE_TYPE), default, texts)
+    kinds = None if texts is None else parse_kinds(texts)
     columns = [arrays[column.name] for column in table.columns]
     return Records(pa.RecordBatch.from_arrays(columns, schema=table.schema), kinds, omitted, source)

@@ -12,6 +12,7 @@ import pyarrow as pa
 from forebay.errors import InvalidError
 from forebay.fs import Environment
 from forebay.kernels import Flags, Positions, TooLarge
+from forebay.kernels.arrays import all_of_kind
 from forebay.kernels.changes import DELETE, INSERT
 from forebay.log import LogWriter
 from forebay.merge import Merged, Records, merge
@@ -111,7 +112,7 @@ class Transaction:
         plan, key = self.view.plan, self.view.trees[tree].layout.key
         for batch in batches:
             self._release()
-            kinds = pa.array(np.full(batch.num_rows, DELETE, np.int8))
+            kinds = all_of_kind(DELETE, batch.num_rows)
             tombstones = batch.select(key).add_column(0, batch.field(0), kinds)
             gone = batch.filter(is_visible(batch)) if tree == "rows" else plan.blank[:0]
             gone = gone.select(plan.change_schema.names)
@@ -176,6 +177,6 @@ def _in_order(routes: Routes, size: int) -> Positions:
 def _appended(records: Records, routes: Routes) -> Merged:
     """What "merging" means to a table without a key."""
     batch = records.batch if routes.order is None else records.batch.take(routes.order)
-    kinds = pa.array(np.full(len(records), INSERT, np.int8))
+    kinds = all_of_kind(INSERT, len(records))
     changes = batch.add_column(0, KIND, kinds)
     return Merged(changes, _in_order(routes, len(records)), np.ones(len(records), np.int8), {}, {})

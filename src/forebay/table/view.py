@@ -10,6 +10,7 @@ import pyarrow as pa
 from forebay.errors import InvalidError
 from forebay.fs import Settings
 from forebay.kernels import Flags, TooLarge
+from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import DELETE, HIDDEN
 from forebay.log import Record
 from forebay.merge import Plan
@@ -19,7 +20,7 @@ from forebay.table.ledger import Ledger
 
 
 def is_visible(batch: pa.RecordBatch) -> Flags:
-    kinds = batch.column(0).fill_null(DELETE).to_numpy()
+    kinds = kinds_of(batch)
     flags: Flags = (kinds != DELETE) & (kinds != HIDDEN)
     return flags
 

@@ -75,6 +75,8 @@ SAME_ROWS = {
     "utf16.csv": CSV.encode("utf-16"),
     "unfinished-line.csv": CSV.rstrip(),
     "blank-lines.csv": "\n" + CSV.replace("\n", "\n\n"),
+    "empty-rows.csv": CSV + ",,,\n,,,\n",
+    "padded.csv": CSV.replace("name", '"name"').replace("Café", '"Café"').replace(",", ", "),
     "header.csv": CSV.replace("id,name,price", ' ID ,"Name", PRICE'),
     "order.csv": "sold,id,price,name\n2024-03-01,1, 2.5 ,Café\n NA ,2,,Tea\n",
     "no-suffix": CSV,
@@ -148,7 +150,7 @@ def test_a_file_is_streamed_into_one_commit(db, load, small_blocks):
     assert progress[0] < 0.5 and progress[-1] == 1
 
 
-MANY = "id,name,price\n" + "".join(f'{number},"two\nlines",1\n\n' for number in range(100))
+MANY = "id,name,price\n" + "".join(f'{number},"two\nlines",1\n,,\n\n' for number in range(75))
 MANY_JSON = '{"id": 1}\n\n{"id": 1, "name": "a"}\n' * 100
 REFUSED = {
     "value.csv": (MANY + "7,a,cheap\n", r"line 302: column 'price' .* cannot hold 'cheap'\. "),

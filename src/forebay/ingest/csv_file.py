@@ -7,6 +7,7 @@ line on which each row starts.
 
 import re
 from collections.abc import Iterator
+from functools import reduce
 from itertools import chain, islice
 from typing import IO
 
@@ -28,6 +29,7 @@ _INNER_QUOTE = r'(?<=[^,\r\n])"'  # as in: 12" pipe
 _CELLS = rf'(?:[^"\r\n]++|{_QUOTED_CELL}|{_INNER_QUOTE})*+'
 _ROW = re.compile(rf"({_CELLS})(?:\r\n?+|\n)")
 _ROWS = re.compile(rf"(?:{_CELLS}[\r\n])*+")
+_PADDING = re.compile(rf'({_QUOTED_CELL})|(?<=,) +("(?:[^"]++|"")*+")?')
 _NULLS = ("", "NA")
 _OTHER_SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars"}
 
@@ -57,12 +59,16 @@ class CsvReader:
         blocks = _whole_rows(read_blocks(stream))
         for block in blocks:
             if header := next((row for row in _ROW.finditer(block.text) if row[1].strip()), None):
+                is_padded = header[0].count(", ") == header[0].count(",") > 0
                 try:
-                    columns = self._columns(header[0])
+                    columns = self._columns(_unpadded(header[0]))
                 except InvalidError as error:
                     raise BadLineError(block.line_at(header.start()), str(error)) from None
                 rest = block.after(header.end())
-                return columns, chain([rest] if rest.text else [], blocks)
+                blocks = chain([rest] if rest.text else [], blocks)
+                if is_padded:
+                    blocks = _whole_rows(Block(line, _unpadded(text)) for line, text in blocks)
+                return columns, blocks
         raise InvalidError("the file is empty. A CSV file starts with a line of column names.")
 
     def _columns(self, header: str) -> list[Field]:
@@ -82,6 +88,11 @@ def _refuse_other_separators(header: str) -> None:
     for separator, name in _OTHER_SEPARATORS.items():
         if separator in header:
             raise InvalidError(f"the cells are separated by {name}. Save the file with commas.")
+
+
+def _unpadded(text: str) -> str:
+    """Drop the spaces after the commas between cells."""
+    return _PADDING.sub(r"\1\2", text)
 
 
 def _whole_rows(blocks: Iterator[Block]) -> Iterator[Block]:
@@ -110,8 +121,9 @@ def _whole_rows(blocks: Iterator[Block]) -> Iterator[Block]:
 
 
 def _rows(block: Block, width: int) -> Iterator[re.Match[str]]:
-    """An empty line is no row, except where a row has only one cell."""
-    return (row for row in _ROW.finditer(block.text) if row[1] or width == 1)
+    """An empty line or a row of empty cells does not count, unless rows have only one cell."""
+    empty = ("", "," * (width - 1)) if width > 1 else ()
+    return (row for row in _ROW.finditer(block.text) if row[1] not in empty)
 
 
 def _cells(row: str) -> list[str]:
@@ -139,6 +151,8 @@ def _parse(block: Block, width: int) -> list[pa.Array]:
     except pa.ArrowInvalid:
         _check_widths(block, width)
         raise
+    if width > 1 and all(column.null_count for column in cells.columns):
+        cells = cells.filter(reduce(pc.or_, map(pc.is_valid, cells.columns)))
     return [column.combine_chunks() for column in cells.columns]
 
 

@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -251,6 +252,27 @@ def test_an_endless_result_streams_and_ends_quietly(numbers, ending, code):
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == code
+
+
+def test_ctrl_c_ends_a_query_that_yields_no_rows(numbers):
+    script = "SELECT 1; SELECT SUM(a.n * b.n % 7 + c.n) FROM numbers a, numbers b, numbers c"
+    command = [*COMMAND, "sql", "w", "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.readline()
+        for _ in range(60):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.5)
+            process.send_signal(signal.SIGINT)
+        process.kill()
+        assert b"error" not in process.stderr.read().lower()
+    assert process.returncode in (130, -signal.SIGINT)
+
+
+def test_closed_standard_streams_are_taken_as_empty(sql):
+    done = subprocess.run(
+        ["sh", "-c", '"$@" <&- >&-', "sh", *COMMAND, "sql", "w"], stderr=subprocess.PIPE
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def on_terminal(*arguments):

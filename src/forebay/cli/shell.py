@@ -10,6 +10,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from forebay.api import Connection
 from forebay.cli.completion import SqlCompleter
+from forebay.cli.interrupts import interruptible
 from forebay.cli.output import Printer
 from forebay.cli.terminal import describe, note
 from forebay.sql.dialect import is_complete, split_statements
@@ -52,7 +53,8 @@ def run_shell(db: Connection, printer: Printer) -> None:
 def _run(db: Connection, text: str, printer: Printer) -> None:
     try:
         for statement in split_statements(text):
-            printer.result(db.sql(statement))
+            with interruptible():
+                printer.result(db.sql(statement))
     except KeyboardInterrupt:
         note("Interrupted.")
     except BrokenPipeError:

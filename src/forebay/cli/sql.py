@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forebay.api import Connection, connect
+from forebay.cli.interrupts import interruptible
 from forebay.cli.output import Printer
 from forebay.cli.terminal import note
 from forebay.errors import Error, InvalidError, UnavailableError
@@ -57,7 +58,8 @@ def _run_script(db: Connection, script: Script, printer: Printer) -> None:
     statements = split_statements(script.text)
     for number, statement in enumerate(statements, 1):
         try:
-            printer.result(db.sql(statement))
+            with interruptible():
+                printer.result(db.sql(statement))
         except Error as error:
             if len(statements) == 1:
                 raise

@@ -52,8 +52,7 @@ def describe(error: Exception) -> str:
 
 @contextmanager
 def plain_failures() -> Iterator[None]:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
+    _prepare_streams()
     try:
         with _plain_warnings():
             yield
@@ -67,6 +66,14 @@ def plain_failures() -> Iterator[None]:
         sys.exit(1)
     finally:
         _finish_output()
+
+
+def _prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # the caller closed it
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
 
 
 @contextmanager

@@ -3,7 +3,10 @@
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
-from forebay.kernels.rows cimport BOOLEAN, BYTES, INTEGER, LIST, STRUCT, bit_at, integer_at, is_valid
+from forebay.kernels.rows cimport (
+    AHEAD, BOOLEAN, BYTES, INTEGER, LIST, STRUCT,
+    bit_at, integer_at, is_valid, prefetch, prefetch_value,
+)
 
 import numpy as np
 import pyarrow as pa
@@ -58,6 +61,8 @@ cdef class Refs:
         cdef Py_ssize_t i
         with nogil:
             for i in range(self.size):
+                if i + AHEAD < self.size:
+                    prefetch_value(self.batches[i + AHEAD], self.rows[i + AHEAD])
                 if integer_at(self.batches[i], self.rows[i]) == code:
                     self.batches[i], self.rows[i] = self.blank.nodes, 0
 
@@ -103,6 +108,12 @@ cdef list gather_columns(Picks picks, Rows shape, columns):
 
 cdef inline const Node* node_at(Picks picks, Py_ssize_t i, int node) noexcept nogil:
     return picks.batches[i * picks.stride] + node
+
+
+cdef inline void look_ahead(Picks picks, Py_ssize_t i, int node) noexcept nogil:
+    """Rows from many batches are seldom in the cache."""
+    if picks.stride and i + AHEAD < picks.size:
+        prefetch_value(node_at(picks, i + AHEAD, node), picks.rows[i + AHEAD])
 
 
 cdef gather_node(Picks picks, const Node* shape, int node, arrow_type):
@@ -154,6 +165,7 @@ cdef inline void copy_fixed(Picks picks, int node, uint8_t* out, int64_t width) 
     cdef const Node* source
     cdef Py_ssize_t i
     for i in range(picks.size):
+        look_ahead(picks, i, node)
         source = node_at(picks, i, node)
         memcpy(out + i * width, source.data + (source.offset + picks.rows[i]) * width, width)
 
@@ -185,6 +197,7 @@ cdef Block gather_offsets(Picks picks, int node):
     with nogil:
         out[0] = 0
         for i in range(picks.size):
+            look_ahead(picks, i, node)
             source = node_at(picks, i, node)
             bounds = source.offsets + source.offset + picks.rows[i]
             total += (bounds[1] - bounds[0]) * is_valid(source, picks.rows[i])
@@ -196,17 +209,18 @@ cdef Block gather_offsets(Picks picks, int node):
 
 cdef Block gather_bytes(Picks picks, int node, const int32_t* offsets):
     cdef Block data = Block(offsets[picks.size])
-    cdef const Node* source
     cdef Py_ssize_t i
     with nogil:
         for i in range(picks.size):
-            source = node_at(picks, i, node)
-            copy_short(
-                data.data + offsets[i],
-                source.data + source.offsets[source.offset + picks.rows[i]],
-                offsets[i + 1] - offsets[i],
-            )
+            if picks.stride and i + AHEAD < picks.size:
+                prefetch(bytes_at(picks, i + AHEAD, node))
+            copy_short(data.data + offsets[i], bytes_at(picks, i, node), offsets[i + 1] - offsets[i])
     return data
+
+
+cdef inline const uint8_t* bytes_at(Picks picks, Py_ssize_t i, int node) noexcept nogil:
+    cdef const Node* source = node_at(picks, i, node)
+    return source.data + source.offsets[source.offset + picks.rows[i]]
 
 
 cdef inline void copy_short(uint8_t* out, const uint8_t* start, int32_t size) noexcept nogil:

@@ -6,16 +6,17 @@ leaves slots that are already filled, so calling it newest layer first finds the
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free, realloc
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy, memset
 
 from forebay.kernels.gather cimport Refs
-from forebay.kernels.keys cimport KeyNodes, Keys, home_slot, prefetch, same_key
-from forebay.kernels.rows cimport Node, Rows
+from forebay.kernels.keys cimport KeyNodes, Keys, home_slot, same_key
+from forebay.kernels.rows cimport AHEAD, Block, Node, Rows, prefetch, prefetch_value
 
 import numpy as np
 
 cdef enum:
-    AHEAD = 16  # rows between asking memory for a line and reading it
+    STEP = 12  # rows between the stages of `warm`
     PREFIX_BITS = 14
 
 cdef struct Entry:
@@ -59,6 +60,7 @@ cdef class HashIndex(Index):
 
     cdef readonly int32_t size
     cdef list batches
+    cdef Block entry_memory, slot_memory
     cdef Entry* entries
     cdef Slot* slots
     cdef int32_t* prefixes  # per leading hash bits, the newest entry plus one
@@ -68,33 +70,30 @@ cdef class HashIndex(Index):
     def __cinit__(self, shape):
         self.batches = []
         self.prefixes = <int32_t*>calloc(1 << PREFIX_BITS, sizeof(int32_t))
-        if self.prefixes == NULL or self.reserve(1):
+        if self.prefixes == NULL:
             raise MemoryError
+        self.reserve(1)
 
     def __dealloc__(self):
-        free(self.entries)
-        free(self.slots)
         free(self.prefixes)
 
     def add(self, Keys keys not None, const uint8_t[::1] wanted):
         """Index the wanted rows. Of several with one key, the last stands."""
         cdef Py_ssize_t size = keys.rows.size, row
         cdef int32_t first
-        cdef bint failed
         self.check_stored(keys)
         if wanted.shape[0] != size:
             raise ValueError("one flag per row is needed")
         self.batches.append(keys.rows)
-        with nogil, self.lock:
+        with self.lock:
+            self.reserve(size)
             first = self.size
-            failed = self.reserve(size)
-            for row in range(0 if failed else size):
-                if row + AHEAD < size:
-                    prefetch(self.slots + home_slot(keys.hash[row + AHEAD], self.slot_count))
-                if wanted[row]:
-                    self.put(keys, row, first)
-        if failed:
-            raise MemoryError
+            with nogil:
+                for row in range(size):
+                    if row + 3 * STEP < size:
+                        self.warm(keys, row + 3 * STEP, row + 2 * STEP, row + STEP)
+                    if wanted[row]:
+                        self.put(keys, row, first)
 
     def find(self, Keys keys not None, const int32_t[::1] probes, Refs refs not None, int limit):
         self.check_probe(keys, probes, refs)
@@ -102,8 +101,8 @@ cdef class HashIndex(Index):
         cdef int32_t entry
         with nogil, self.lock:
             for i in range(refs.size):
-                if i + 2 * AHEAD < refs.size:
-                    self.warm(keys.hash[probes[i + 2 * AHEAD]], keys.hash[probes[i + AHEAD]])
+                if i + 3 * STEP < refs.size:
+                    self.warm(keys, probes[i + 3 * STEP], probes[i + 2 * STEP], probes[i + STEP])
                 if refs.batches[i] != refs.blank.nodes:
                     continue
                 entry = self.slot_of(keys, probes[i]).entry - 1
@@ -152,9 +151,19 @@ cdef class HashIndex(Index):
                 refs.batches[i], refs.rows[i], hashes[i] = entry.batch, entry.row, entry.hash
         return refs, result
 
-    cdef inline void warm(self, uint64_t far, uint64_t near) noexcept nogil:
-        prefetch(self.slots + home_slot(far, self.slot_count))
-        prefetch(self.entries + max(self.slots[home_slot(near, self.slot_count)].entry - 1, 0))
+    cdef inline void warm(self, Keys keys, int64_t far, int64_t mid, int64_t near) noexcept nogil:
+        """A probe reads a slot, an entry and a key, each found through the last. Ask early."""
+        prefetch(self.slots + home_slot(keys.hash[far], self.slot_count))
+        prefetch(self.entries + self.likely_entry(keys.hash[mid]))
+        cdef const Entry* entry = self.entries + self.likely_entry(keys.hash[near])
+        if self.size:
+            prefetch_value(entry.batch + self.shape.key.nodes[0], entry.row)
+
+    cdef inline int32_t likely_entry(self, uint64_t hash) noexcept nogil:
+        """The entry in a hash's first two slots that has its tag, or else entry 0."""
+        cdef const Slot* slot = self.slots + home_slot(hash, self.slot_count)
+        cdef int32_t entry = slot[0].entry * (slot[0].tag == <uint32_t>hash)
+        return max(max(entry, slot[1].entry * (slot[1].tag == <uint32_t>hash)) - 1, 0)
 
     cdef inline Slot* slot_of(self, Keys keys, int64_t row) noexcept nogil:
         """The slot that holds a key, or the free one where it belongs."""
@@ -183,32 +192,33 @@ cdef class HashIndex(Index):
         self.size += 1
         slot.tag, slot.entry, prefix[0] = <uint32_t>hash, self.size, self.size
 
-    cdef bint reserve(self, int64_t more) noexcept nogil:
-        """Make room for `more` new keys. Return true if memory ran out."""
-        cdef Entry* entries
+    cdef int reserve(self, int64_t more) except -1:
+        """Make room for `more` new keys."""
+        cdef Block memory
         if self.size + more > self.entry_room:
-            entries = <Entry*>realloc(self.entries, 2 * (self.size + more) * sizeof(Entry))
-            if entries == NULL:
-                return True
-            self.entries, self.entry_room = entries, 2 * (self.size + more)
+            memory = Block(4 * (self.size + more) * sizeof(Entry))
+            if self.size:
+                memcpy(memory.data, self.entries, self.size * sizeof(Entry))
+            self.entry_memory, self.entries = memory, <Entry*>memory.data
+            self.entry_room = 4 * (self.size + more)
 
         cdef int64_t count = max(self.slot_count, 16), old, at
         while count < 2 * (self.key_count + more):
             count *= 2
         if count == self.slot_count:
-            return False
-        cdef Slot* slots = <Slot*>calloc(count, sizeof(Slot))
-        if slots == NULL:
-            return True
-        for old in range(self.slot_count):
-            if self.slots[old].entry:
-                at = home_slot(self.slots[old].tag, count)
-                while slots[at].entry:
-                    at = (at + 1) & (count - 1)
-                slots[at] = self.slots[old]
-        free(self.slots)
-        self.slots, self.slot_count = slots, count
-        return False
+            return 0
+        memory = Block((count + 1) * sizeof(Slot))  # one more, which only `likely_entry` reads
+        cdef Slot* slots = <Slot*>memory.data
+        with nogil:
+            memset(slots, 0, (count + 1) * sizeof(Slot))
+            for old in range(self.slot_count):
+                if self.slots[old].entry:
+                    at = home_slot(self.slots[old].tag, count)
+                    while slots[at].entry:
+                        at = (at + 1) & (count - 1)
+                    slots[at] = self.slots[old]
+        self.slot_memory, self.slots, self.slot_count = memory, slots, count
+        return 0
 
 
 cdef struct SortedBlock:
@@ -255,13 +265,13 @@ cdef class SortedIndex(Index):
 
     def find(self, Keys keys not None, const int32_t[::1] probes, Refs refs not None):
         self.check_probe(keys, probes, refs)
-        cdef Search searches[2 * AHEAD]
+        cdef Search searches[AHEAD]
         cdef Py_ssize_t slot = 0
         cdef int count, step, i
         with nogil:
             while slot < refs.size:
                 count = 0
-                while slot < refs.size and count < 2 * AHEAD:
+                while slot < refs.size and count < AHEAD:
                     if refs.batches[slot] == refs.blank.nodes:
                         count += self.begin(searches + count, slot, keys.hash[probes[slot]])
                     slot += 1
@@ -271,21 +281,30 @@ cdef class SortedIndex(Index):
                     for i in range(count):
                         interpolate(searches + i)
                 for i in range(count):
-                    self.finish(searches + i, keys, probes[searches[i].slot], refs)
+                    self.narrow(searches + i)
+                for i in range(count):
+                    self.confirm(searches + i, keys, probes[searches[i].slot], refs)
 
     cdef inline bint begin(self, Search* search, Py_ssize_t slot, uint64_t hash) noexcept nogil:
         cdef int64_t number = lower_bound(&self.fences[0], 0, self.fences.shape[0], hash)
         search[0] = Search(self.blocks + number, slot, hash, 0)
         return self.blocks[number].batch != NULL
 
-    cdef inline void finish(self, Search* search, Keys keys, int row, Refs refs) noexcept nogil:
+    cdef inline void narrow(self, Search* search) noexcept nogil:
+        """Move the guess to the first row whose hash is not lower."""
         cdef const SortedBlock* block = search.block
         cdef int64_t low = search.guess, high = search.guess, step = 4
         while low > 0 and block.hashes[low] >= search.hash:
             low, step = max(low - step, 0), step * 2
         while high < block.size - 1 and block.hashes[high] < search.hash:
             high, step = min(high + step, block.size - 1), step * 2
-        cdef int64_t at = lower_bound(block.hashes, low, high, search.hash)
+        search.guess = lower_bound(block.hashes, low, high, search.hash)
+        if block.hashes[search.guess] == search.hash:
+            prefetch_value(block.batch + self.shape.key.nodes[0], search.guess)
+
+    cdef inline void confirm(self, Search* search, Keys keys, int row, Refs refs) noexcept nogil:
+        cdef const SortedBlock* block = search.block
+        cdef int64_t at = search.guess
         while at < block.size and block.hashes[at] == search.hash:
             if same_key(&self.shape.key, block.batch, at, &keys.key, keys.rows.nodes, row):
                 refs.batches[search.slot], refs.rows[search.slot] = block.batch, at

@@ -2,9 +2,6 @@ from libc.stdint cimport int32_t, int64_t, uint64_t
 
 from forebay.kernels.rows cimport Node, Rows, equal
 
-cdef extern from *:
-    void prefetch "__builtin_prefetch"(const void* address) noexcept nogil
-
 cdef enum:
     MAX_KEY_COLUMNS = 64
 

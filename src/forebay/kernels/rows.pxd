@@ -2,7 +2,18 @@ from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 cdef extern from *:
+    """
+    /* Without the empty asm, GCC finds a function that only prefetches pure, and drops it. */
+    static inline void prefetch(const void *address) {
+        __builtin_prefetch(address);
+        __asm__ volatile("");
+    }
+    """
     ctypedef long long int128 "__int128"
+    void prefetch(const void* address) noexcept nogil
+
+cdef enum:
+    AHEAD = 32  # rows between asking memory for a line and reading it
 
 cdef enum Layout:
     BOOLEAN
@@ -65,6 +76,14 @@ cdef inline Value value_at(const Node* node, int64_t row) noexcept nogil:
         value.start = node.data + (node.offset + row) * node.width
         value.size = node.width
     return value
+
+
+cdef inline void prefetch_value(const Node* node, int64_t row) noexcept nogil:
+    """Ask for a fixed-width value, or for the offset of any other."""
+    if node.offsets != NULL:
+        prefetch(node.offsets + node.offset + row)
+    else:
+        prefetch(node.data + (node.offset + row) * node.width)
 
 
 cdef inline int64_t integer_at(const Node* node, int64_t row) noexcept nogil:

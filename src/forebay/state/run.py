@@ -73,18 +73,16 @@ class Run:
             if number not in self._blocks:
                 message = self._checked(*self._extents[number])
                 stored = pa.ipc.read_record_batch(message, self._stored_schema)
-                batch, hashes = (
-                    conform(stored, self.layout.schema),
-                    to_numpy(stored[_HASH.name], np.uint64),
-                )
+                batch = conform(stored, self.layout.schema)
+                hashes = to_numpy(stored[_HASH.name], np.uint64)
                 self._index.attach(number, self.layout.keys(batch, hashes))
                 self._blocks[number] = batch, hashes
             return self._blocks[number]
 
     def find(self, keys: Keys, probes: Positions, refs: Refs) -> None:
         if len(self._blocks) < len(self._fences):
-            needed = np.bincount(self._fences.searchsorted(keys.hashes))[: len(self._fences)]
-            for number in np.flatnonzero(needed).tolist():
+            numbers = np.unique(self._fences.searchsorted(keys.hashes))
+            for number in numbers[numbers < len(self._fences)].tolist():
                 self._block(number)
         self._index.find(keys, probes, refs)
 

@@ -54,14 +54,14 @@ def _close(session: Session, process: int) -> None:
 class Connection:
     """Made by `connect` and `cursor`."""
 
-    def __init__(self, session: Session, parent: "Connection | None" = None) -> None:
+    def __init__(self, session: Session, root: "Connection | None" = None) -> None:
         self._open_session: Session | None = session
-        self._parent = parent  # which must outlive its cursors
-        self._finalizer = None if parent else weakref.finalize(self, _close, session, os.getpid())
+        self._root = root  # which must outlive its cursors
+        self._finalizer = None if root else weakref.finalize(self, _close, session, os.getpid())
 
     @property
     def _session(self) -> Session:
-        if self._open_session is None:
+        if self._open_session is None or (self._root and self._root._open_session is None):
             raise InvalidError("the connection is closed. Connect again.")
         return self._open_session
 
@@ -82,7 +82,8 @@ class Connection:
 
     def cursor(self) -> "Connection":
         """A handle on the same warehouse with its own SET and USE, which start as copies."""
-        return Connection(replace(self._session, settings=dict(self._session.settings)), self)
+        session = replace(self._session, settings=dict(self._session.settings))
+        return Connection(session, self._root or self)
 
     def close(self) -> None:
         """Finish the background work that is due, and let go. A cursor closes only itself."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib import import_module
+from itertools import count
 from typing import Any
 
 import pyarrow as pa
@@ -76,10 +77,20 @@ class Result:
         return self.to_arrow().to_pandas()
 
     def to_polars(self) -> Any:
-        return _require("polars").from_arrow(self.to_arrow())
+        """Polars needs distinct names, so a repeated `id` becomes `id_1`."""
+        names: list[str] = []
+        for name in self.schema.names:
+            others = (f"{name}_{number}" for number in count(1))
+            taken = {*names, *self.schema.names}
+            names.append(next(n for n in others if n not in taken) if name in names else name)
+        return _require("polars").from_arrow(self.to_arrow().rename_columns(names))
 
     def fetchall(self) -> list[tuple[Any, ...]]:
-        return list(zip(*(column.to_pylist() for column in self.to_arrow().columns), strict=True))
+        columns = self.to_arrow().columns
+        try:
+            return list(zip(*(column.to_pylist() for column in columns), strict=True))
+        except (OverflowError, ValueError) as error:
+            raise InvalidError(f"Python cannot hold a value ({error}). Use to_arrow().") from None
 
     def __repr__(self) -> str:
         if not self.schema.names:

@@ -1,7 +1,8 @@
 """Writes and reads of one table, without SQL."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -28,6 +29,12 @@ class Commit:
     rows: int  # that the write brought, whether or not the merge engine kept them
     skipped: bool  # its writer had had this sequence already, so nothing was written
     position: str  # the end of the table's log after it, as an opaque text
+
+
+def _name(value: object, role: str) -> str:
+    if not (isinstance(value, str) and value and value.isprintable()):
+        raise InvalidError(f"`{role}` must be a name, such as 'crm'.")
+    return value
 
 
 class Table:
@@ -71,18 +78,18 @@ class Table:
         """
         session, numbered = self._connection._session, None
         if writer is not None or sequence is not None:
-            if not (isinstance(writer, str) and hasattr(sequence, "__index__")):
-                raise InvalidError("pass both `writer`, a name, and `sequence`, an integer.")
-            numbered = writer, int(sequence or 0)
-        if source is not None and not (isinstance(source, str) and source):
-            raise InvalidError("`source` must be a name, such as 'crm'.")
+            if not isinstance(sequence, Integral) or not -(2**63) <= int(sequence) < 2**63:
+                raise InvalidError("pass both `writer`, a name, and `sequence`, a 64-bit integer.")
+            numbered = _name(writer, "writer"), int(sequence)
+        if source is not None:
+            _name(source, "source")
         target = session.warehouse.writer(self._identity)
         view, rows, skipped = write(target, data, source or session.source, session.zone, numbered)
         return Commit(rows, skipped, f"{self._identity.id}-{view.position}")
 
     def last_sequence(self, writer: str) -> int | None:
         """The sequence of a writer's last commit, or None if it has made none."""
-        return self._pin().ledger.writers.get(writer)
+        return self._pin().ledger.writers.get(_name(writer, "writer"))
 
     def delete(self, keys: object) -> Commit:
         """Write a delete for each key. The merge engine decides what a delete does."""
@@ -106,7 +113,8 @@ class Table:
     def scan(self, columns: Sequence[str] | None = None, where: str | None = None) -> Result:
         """Read the table as of its last commit, from both tiers. `where` is a SQL predicate."""
         definition = self._definition
-        if isinstance(columns, str | Mapping) or (columns is not None and not len(columns)):
+        is_list = isinstance(columns, Collection) and not isinstance(columns, str | Mapping)
+        if columns is not None and not (is_list and len(columns)):
             raise InvalidError("`columns` must be a list of at least one column name.")
         names = (
             definition.schema.names if columns is None else definition.resolve(map(str, columns))

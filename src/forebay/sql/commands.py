@@ -1,5 +1,6 @@
 """USE, SET, RESET and CALL."""
 
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -43,11 +44,12 @@ def set_(session: Session, words: Words) -> Output | None:
         return Output.of({"key": list(settings), "value": list(settings.values())})
     key, value = words.pair(words.string, words.value)
     words.end()
-    if not isinstance(value, str) or not value:
-        raise InvalidError(f"the value of '{key}' must be a string, and not an empty one.")
+    if not isinstance(value, str) or not value or not value.isprintable():
+        raise InvalidError(f"the value of '{key}' must be a printable string, and not empty.")
     if key == RUNTIME_MODE and value.lower() != "batch":
         raise InvalidError(f"'{key}' = '{value}' is not supported. The mode is 'batch'.")
     if key == TIME_ZONE:
+        value = _zone_name(value)
         _check_zone(session, value)
     if _is_honoured(key):
         session.settings[key] = value
@@ -69,6 +71,13 @@ def _is_honoured(key: str) -> bool:
     elif key not in _SETTINGS:
         raise InvalidError(f"setting '{key}' is not supported.{did_you_mean(key, _SETTINGS)}")
     return key in _SETTINGS
+
+
+def _zone_name(zone: str) -> str:
+    """An offset of whole hours by its name, whose sign is the reverse: GMT+08:00 is Etc/GMT-8."""
+    if not (offset := re.fullmatch(r"(?:GMT|UTC)?([+-][0-9]{1,2})(?::00)?", zone)):
+        return zone
+    return f"Etc/GMT{-int(offset[1]):+}"
 
 
 def _check_zone(session: Session, zone: str) -> None:

@@ -40,7 +40,7 @@ def data_type(words: Words, depth: int = 0) -> DataType:
             words.accept(noise)
         # As in Fluss, VARCHAR(n) is STRING and VARBINARY(n) is BYTES.
         sizes = (sizes or [types.SIZES[root][0]]) if root in types.SIZES else []
-        result = DataType(root, *sizes[:1], scale=sum(sizes[1:]))
+        result = DataType(root, size=sum(sizes[:1]), scale=sum(sizes[1:]))
     if words.accept("NOT NULL"):
         return result.not_null()
     words.accept("NULL")

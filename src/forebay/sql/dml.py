@@ -12,6 +12,8 @@ from forebay.catalog.types import Field
 from forebay.catalog.values import from_python
 from forebay.errors import InvalidError
 from forebay.merge import Plan
+from forebay.merge.functions import Method
+from forebay.merge.plan import Rule
 from forebay.read.scan import count
 from forebay.sql.dialect import table_options
 from forebay.sql.pushdown import NOT_CONSTANT, constant
@@ -54,6 +56,8 @@ def _target(session: Session, statement: Statement) -> Definition:
     if extras or table_options(node):
         clause = min(extras, default="hint").strip("_").upper()
         raise InvalidError(f"{verb} with {clause} is not supported. Use a plain {verb}.")
+    if node.alias_column_names:
+        raise InvalidError(f"{verb} takes no column names in an alias. Use the table's own.")
     if "$" in node.name:
         raise InvalidError(f"'{node.name}' is read-only. Write to '{node.name.partition('$')[0]}'.")
     return session.warehouse.catalog.table(node.db or session.database, node.name)
@@ -74,34 +78,62 @@ def _written_columns(plan: Plan, statement: Statement) -> list[str]:
             f"auto-increment column '{plan.auto_increment}'" if plan.auto_increment else plan.engine
         )
         raise InvalidError(f"table '{table}' ({reason}) does not take UPDATE. Use INSERT.")
-    return names
+    return _updated_columns(plan, statement)
+
+
+def _updated_columns(plan: Plan, statement: Statement) -> list[str]:
+    """The whole row, but for the columns that writing back unchanged would disturb."""
+    needed = {*_assignments(plan.table, statement), *plan.sequence, plan.rowkind_field}
+    needed |= {name for group in plan.groups for name in group.sequence}
+    spared = {rule.name for rule in plan.rules if _is_spared(plan, rule)} - needed
+    return [name for name in plan.table.schema.names if name not in spared]
+
+
+def _is_spared(plan: Plan, rule: Rule) -> bool:
+    """A total would be added to itself, and an audited cell would pass to the updating source."""
+    if plan.is_fluss_default:
+        return plan.lineage and all(each.column.type.nullable for each in plan.rules)
+    if plan.engine != "partial-update" or not rule.column.type.nullable:
+        return False
+    is_total = rule.function.method not in (Method.PICK, Method.FIRST)
+    return is_total or (plan.lineage and rule.group is None)
 
 
 def source_query(session: Session, statement: Statement) -> exp.Expr:
     """The query whose rows the statement writes."""
+    table = _target(session, statement)
     if isinstance(statement, exp.Insert):
         if statement.expression is None:
             raise InvalidError("INSERT needs VALUES or a SELECT.")
         select = exp.select("*").from_(exp.Subquery(this=statement.expression.copy()))
     else:
-        table = _target(session, statement)
-        items: dict[str, exp.Expr] = {n: exp.column(n, quoted=True) for n in table.schema.names}
-        items |= _assignments(table, statement.expressions)
+        names = _written_columns(session.warehouse.open(table).hot.plan, statement)
+        items: dict[str, exp.Expr] = {name: exp.column(name, quoted=True) for name in names}
         if isinstance(statement, exp.Delete):
             items[CHANGE_TYPE] = exp.Literal.string("delete")
+        else:
+            items |= _assignments(table, statement)
         columns = [
             item.as_(f"${number}", quoted=True) for number, item in enumerate(items.values())
         ]
-        select = exp.select(*columns).from_(_table_node(statement).copy())
+        stored = _table_node(statement).copy()
+        stored.set("db", exp.to_identifier(table.database))  # so that no WITH clause hides it
+        select = exp.select(*columns).from_(stored)
     for clause in ("where", "with_"):
         if node := statement.args.get(clause):
             select.set(clause, node.copy())
     return select
 
 
-def _assignments(table: Definition, pairs: list[exp.Expr]) -> dict[str, exp.Expr]:
-    if not all(isinstance(pair, exp.EQ) and isinstance(pair.this, exp.Column) for pair in pairs):
+def _assignments(table: Definition, statement: Statement) -> dict[str, exp.Expr]:
+    pairs, alias = statement.expressions, _table_node(statement).alias_or_name.lower()
+    if not pairs or not all(type(p) is exp.EQ and isinstance(p.this, exp.Column) for p in pairs):
         raise InvalidError("UPDATE takes a list of `column = value` after SET.")
+    for column in (pair.this for pair in pairs):
+        if column.table.lower() not in ("", alias):
+            raise InvalidError(
+                f"UPDATE cannot set '{column.table}.{column.name}'. Set whole columns of '{table}'."
+            )
     names = table.resolve((pair.this.name for pair in pairs), "SET")
     for name in names:
         if name in table.primary_key:

@@ -54,7 +54,7 @@ class Duck:
             cursor.close()
             raise InvalidError(
                 f"Unknown time zone '{time_zone}'."
-                " Use a name such as 'UTC' or 'Europe/Paris', or an offset such as 'GMT+08:00'."
+                " Use a name such as 'Europe/Paris', or whole hours such as 'GMT+08:00'."
             ) from None
         return cursor
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from sqlglot import exp
 
 from forebay.errors import InvalidError
@@ -31,6 +32,7 @@ _FIRST_WORD = re.compile(r"(?:\s|--[^\n]*|/\*.*?\*/)*+(\w+|\(|)", re.DOTALL)
 
 
 def execute(session: Session, text: str, params: Sequence[Any]) -> Output:
+    params = [each.item() if isinstance(each, np.number | np.bool_) else each for each in params]
     try:
         text.encode()
         with disk_errors("run the statement"):

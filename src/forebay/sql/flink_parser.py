@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, ClassVar, NoReturn
 
 from sqlglot import exp
-from sqlglot.parser import Parser
+from sqlglot.parser import IsPredicatePrecedence, Parser
 from sqlglot.tokenizer_core import TokenType
 
 from forebay.errors import InvalidError
@@ -177,6 +177,7 @@ class FlinkParser(Parser):
         _TIME_TYPES, _time_literal
     )
     VALUES_FOLLOWED_BY_PAREN = False
+    IS_PREDICATE_PRECEDENCE = IsPredicatePrecedence.LOW  # `a = b IS TRUE` tests the comparison
 
     def _warn_unsupported(self) -> None:
         self.refuse("this syntax is not supported")

@@ -28,7 +28,7 @@ def needed_columns(tree: exp.Expr, table: exp.Table) -> set[str] | None:
     )
     if (
         select is None
-        or table.alias_column_names
+        or _is_renamed(table)
         or any(not _is_counted(star) for star in stars)
         or any(column.is_star for column in tree.find_all(exp.Column))
         or any(is_whole_row)
@@ -38,6 +38,12 @@ def needed_columns(tree: exp.Expr, table: exp.Table) -> set[str] | None:
     ):
         return None
     return {name.name.lower() for name in tree.find_all(exp.Identifier)}
+
+
+def _is_renamed(table: exp.Table) -> bool:
+    """Whether an alias names its columns by position, or covers a join in parentheses."""
+    around = table.find_ancestor(exp.Subquery, exp.Select)
+    return bool(table.alias_column_names) or isinstance(around, exp.Subquery)
 
 
 def _is_counted(star: exp.Expr) -> bool:
@@ -54,14 +60,15 @@ def constraints(table: exp.Table, definition: Definition, params: Sequence[Any])
         return {}
     joins = select.args.get("joins") or []
     is_unusual = (j.method or j.args.get("using") or j.kind in ("SEMI", "ANTI") for j in joins)
-    if table.alias_column_names or table.args.get("pivots") or any(is_unusual):
+    is_reshaped = table.alias_column_names or table.args.get("pivots") or table.args.get("sample")
+    if is_reshaped or any(is_unusual):
         return {}
     columns = {column.name.lower(): column for column in definition.columns}
     found: dict[str, Domain] = {}
     for subject, how, operands in _comparisons(where.this):
         if not isinstance(subject, exp.Column) or subject.name.lower() not in columns:
             continue
-        if subject.table.lower() not in ("", table.alias_or_name.lower()):
+        if subject.db or subject.table.lower() not in ("", table.alias_or_name.lower()):
             continue
         column = columns[subject.name.lower()]
         values = [_exactly(constant(operand, params), column) for operand in operands]

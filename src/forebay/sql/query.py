@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from itertools import chain, islice
 from typing import Any
 
@@ -17,6 +18,7 @@ from forebay.read import Pinned, Scan
 from forebay.read.system import open_scan
 from forebay.sql.dialect import parse_predicate, table_options, to_duckdb
 from forebay.sql.pushdown import constraints, needed_columns
+from forebay.sql.scopes import drop_databases, is_stored, split_suffix
 from forebay.sql.session import Output, Session
 
 _BATCH_ROWS = 1 << 16
@@ -29,8 +31,18 @@ def check_params(tree: exp.Expr, params: Sequence[Any]) -> None:
         raise InvalidError(f"the statement has {wanted} `?`, but {len(params)} parameters came.")
 
 
+def _parameter(mark: exp.Placeholder, value: Any) -> Any:
+    """DuckDB would drop a parameter's nanoseconds, so such a one goes as text, under a cast."""
+    if not (isinstance(value, datetime) and getattr(value, "nanosecond", 0) > 0):
+        return value
+    kind = exp.DType.TIMESTAMPLTZ if value.tzinfo else exp.DType.TIMESTAMP
+    to = exp.DataType(this=kind, expressions=[exp.DataTypeParam(this=exp.Literal.number(9))])
+    mark.replace(exp.Cast(this=mark.copy(), to=to))
+    return value.isoformat()
+
+
 class _Stream:
-    """A scan that DuckDB can open any number of times. It keeps the error that DuckDB would blur."""
+    """A scan that DuckDB can open many times. It keeps the error that DuckDB would blur."""
 
     def __init__(self, scan: Scan) -> None:
         self.scan, self._schema = scan, scan.schema if scan.schema.names else _NO_COLUMNS
@@ -62,18 +74,22 @@ class Query:
         self._session, self._params = session, params
         self._pins: dict[tuple[int, int | None], Pinned] = {}  # so a self-join sees one commit
         self._streams: dict[str, tuple[str, _Stream]] = {}
+        if tree.find(exp.Insert, exp.Update, exp.Delete):
+            raise InvalidError("a query cannot hold a write. Run that as a statement of its own.")
         tree = tree.copy()
-        tables = [table for table in tree.find_all(exp.Table) if _is_stored(table)]
+        tables = [table for table in tree.find_all(exp.Table) if is_stored(table)]
+        drop_databases(tree, tables, session.database)
         for table, scan in [(table, self._scan(tree, table)) for table in tables]:
-            self._bind(tree, table, scan)
+            self._bind(table, scan)
+        marks = list(tree.find_all(exp.Placeholder))
+        self._used = {mark.name: _parameter(mark, params[int(mark.name) - 1]) for mark in marks}
         self._sql = to_duckdb(tree)
-        self._used = {m.name: params[int(m.name) - 1] for m in tree.find_all(exp.Placeholder)}
 
     def _scan(self, tree: exp.Expr, table: exp.Table) -> Scan:
         if table.catalog:
             raise InvalidError(f"a warehouse is one catalog. Write {table.db}.{table.name}.")
         warehouse = self._session.warehouse
-        name, _, suffix = table.name.partition("$")
+        name, suffix = split_suffix(table.name)
         definition = warehouse.catalog.table(table.db or self._session.database, name)
         key = definition.id, self._as_of(table)
         if key not in self._pins:
@@ -97,12 +113,9 @@ class Query:
             raise InvalidError("FOR SYSTEM_TIME AS OF takes a timestamp, not NULL.")
         return int(cast(value, column, self._session.zone)[0].value)
 
-    def _bind(self, tree: exp.Expr, table: exp.Table, scan: Scan) -> None:
+    def _bind(self, table: exp.Table, scan: Scan) -> None:
         name = f"$scan{len(self._streams)}"
         self._streams[name] = table.name, _Stream(scan)
-        for column in tree.find_all(exp.Column) if table.db else ():
-            if (column.db, column.table) == (table.db, table.name):
-                column.set("db", None)
         if not table.alias:
             table.set("alias", exp.TableAlias(this=table.this))
         table.set("this", exp.to_identifier(name, quoted=True))
@@ -183,20 +196,3 @@ def filtered(session: Session, table: Definition, schema: pa.Schema, where: str)
 
     with disk_errors(f"read table '{table}'"):
         return Output(schema, map(typed, Query(session, select, ()).run().batches))
-
-
-def _is_stored(table: exp.Table) -> bool:
-    """False for a table function, and for a name that a WITH clause in scope defines."""
-    if not isinstance(table.this, exp.Identifier):
-        return False
-    child: exp.Expr = table
-    while not table.db and (parent := child.parent):
-        if isinstance(parent, exp.With):
-            visible = parent.expressions if parent.recursive else parent.expressions[: child.index]
-        else:
-            clause = parent.args.get("with_")
-            visible = clause.expressions if clause and clause is not child else []
-        if table.name.lower() in (cte.alias.lower() for cte in visible):
-            return False
-        child = parent
-    return True

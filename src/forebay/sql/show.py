@@ -6,6 +6,7 @@ from forebay.catalog.definition import Definition
 from forebay.catalog.types import quote_name
 from forebay.errors import InvalidError
 from forebay.read.system import open_scan
+from forebay.sql.scopes import split_suffix
 from forebay.sql.session import Output, Session
 from forebay.sql.words import Words
 from forebay.table.routing import partition_name
@@ -47,7 +48,7 @@ def describe(session: Session, words: Words) -> Output:
     words.accept("TABLE")
     database, full_name = words.table_name(session.database)
     words.end()
-    name, _, suffix = full_name.partition("$")
+    name, suffix = split_suffix(full_name)
     table = session.warehouse.catalog.table(database, name)
     if suffix and suffix != "lake":
         schema = open_scan(session.warehouse.open(table).pin(), suffix.lower(), None, {}, {}).schema

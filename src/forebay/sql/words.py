@@ -65,10 +65,7 @@ class Words:
 
     def expect(self, *phrases: str) -> str:
         """Take the first of the phrases that comes next."""
-        for phrase in phrases:
-            if self.accept(phrase):
-                return phrase
-        self.refuse(" or ".join(phrases), phrases)
+        return next(filter(self.accept, phrases), "") or self.refuse(" or ".join(phrases), phrases)
 
     def take(self, what: str, *kinds: Kind) -> str:
         if self.next.kind not in kinds:

@@ -28,9 +28,7 @@ def can_filter_by(reader, kind, value):
     if pa.types.is_timestamp(kind) and kind.unit == "ns":
         return reader == "java" or value % 1000 == 0  # the others take a Python datetime
     if pa.types.is_floating(kind) and math.isnan(value):
-        # Java prunes by Parquet's bounds, which by their specification leave NaN out: it finds
-        # the same rows in a file without statistics. To pypaimon, NaN equals nothing.
-        return reader == "rust"
+        return reader != "pypaimon"  # to which NaN equals nothing
     if pa.types.is_floating(kind) and value == 0:
         return reader != "pypaimon"  # it takes -0.0 for 0.0, also in a table of its own
     return True

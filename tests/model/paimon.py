@@ -50,9 +50,13 @@ def check_sql_update(definition):
         raise Refused("UPDATE is not supported")
 
 
-def check_sql_delete(definition):
+def takes_sql_delete(definition):
     removes = removes_on_delete(definition) or REMOVE_ON_GROUP in definition.options
-    if definition.engine != "deduplicate" and not removes:
+    return definition.engine == "deduplicate" or removes
+
+
+def check_sql_delete(definition):
+    if not takes_sql_delete(definition):
         raise Refused("DELETE is not supported")
 
 

@@ -52,6 +52,9 @@ class Table:
         return table
 
     def delete(self, keys):
+        if self.definition.all_sequences and paimon.takes_sql_delete(self.definition):
+            wanted = {identity(key) for key in keys}
+            return self.sql_delete(lambda row: identity({n: row[n] for n in keys[0]}) in wanted)
         return self.write([key | {"_change_type": "-D"} for key in keys])
 
     def sql_update(self, assign, matches, source=None):

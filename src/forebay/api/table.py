@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from forebay.api.result import Result
-from forebay.catalog.definition import CHANGE_TYPE, Definition
+from forebay.catalog.definition import Definition
 from forebay.catalog.values import conform
 from forebay.errors import InvalidError
 from forebay.fs.formats import disk_errors
 from forebay.read import OpenTable
 from forebay.sql.session import Output
 from forebay.table import View
-from forebay.table.inputs import write
+from forebay.table.inputs import delete, write
 from forebay.table.keys import to_keys
 
 if TYPE_CHECKING:
@@ -84,8 +84,7 @@ class Table:
         if source is not None:
             _name(source, "source")
         target = session.warehouse.writer(self._identity)
-        view, rows, skipped = write(target, data, source or session.source, session.zone, numbered)
-        return Commit(rows, skipped, f"{self._identity.id}-{view.position}")
+        return self._commit(*write(target, data, source or session.source, session.zone, numbered))
 
     def last_sequence(self, writer: str) -> int | None:
         """The sequence of a writer's last commit, or None if it has made none."""
@@ -93,8 +92,14 @@ class Table:
 
     def delete(self, keys: object) -> Commit:
         """Write a delete for each key. The merge engine decides what a delete does."""
-        batch = to_keys(self._definition, keys, zone=self._connection._session.zone)
-        return self.write(batch.append_column(CHANGE_TYPE, pa.repeat("delete", batch.num_rows)))
+        session = self._connection._session
+        batch = to_keys(self._definition, keys, zone=session.zone)
+        return self._commit(
+            *delete(session.warehouse.writer(self._identity), batch, session.source)
+        )
+
+    def _commit(self, view: View, rows: int, skipped: bool) -> Commit:
+        return Commit(rows, skipped, f"{self._identity.id}-{view.position}")
 
     def get(self, key: object) -> dict[str, Any] | None:
         """The row of a key, which is a scalar, a tuple in the key's order, or a dict."""

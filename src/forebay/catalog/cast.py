@@ -6,6 +6,7 @@ times round down, as they do in Flink.
 
 import decimal
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ import pyarrow.compute as pc
 
 from forebay.catalog import types
 from forebay.catalog.types import DataType, Field
+from forebay.catalog.zones import to_instant, to_local
 from forebay.errors import InvalidError
 from forebay.kernels.keys import Keys, hash_keys
 from forebay.kernels.rows import Rows
@@ -75,9 +77,10 @@ def first_misfit(size: int, attempt: Callable[[int, int], object]) -> tuple[int,
 def convert(array: pa.Array, target: DataType, zone: str) -> pa.Array:
     if target.root in _UNCONSTRAINED and array.type == target.arrow:
         return array
+    array = _decoded(array)
     if array.null_count == len(array):
         return pa.nulls(len(array), target.arrow)
-    return _CONVERTERS[target.root](_decoded(array), target, zone)
+    return _CONVERTERS[target.root](array, target, zone)
 
 
 def _decoded(array: pa.Array) -> pa.Array:
@@ -113,6 +116,8 @@ def _to_boolean(array: pa.Array, target: DataType, zone: str) -> pa.Array:
 
 def _to_integer(array: pa.Array, target: DataType, zone: str) -> pa.Array:
     array = _number(array)
+    if pa.types.is_string(array.type) and _any_starts_with(array, "0x", "0X"):
+        raise ValueError("hexadecimal")  # which Arrow would wrap, reading 0xFF as -1
     try:
         return array.cast(target.arrow)
     except pa.ArrowInvalid:
@@ -121,14 +126,20 @@ def _to_integer(array: pa.Array, target: DataType, zone: str) -> pa.Array:
         return pc.replace_substring_regex(array, r"^\+?([-0-9]+)(\.0*)?$", r"\1").cast(target.arrow)
 
 
+def _any_starts_with(texts: pa.Array, *prefixes: str) -> bool:
+    return any(pc.any(pc.starts_with(texts, prefix)).as_py() for prefix in prefixes)
+
+
 def _to_float(array: pa.Array, target: DataType, zone: str) -> pa.Array:
     array = _number(array)
     if pa.types.is_decimal(array.type):  # parsing rounds correctly, and the direct cast does not
         array = array.cast(pa.string())
     wide = array.cast(pa.float64(), safe=False)
     result = wide.cast(target.arrow)
-    if target.root == "FLOAT" and pc.any(pc.xor(pc.is_inf(result), pc.is_inf(wide))).as_py():
-        raise Misfit("it is out of range")
+    if pc.any(infinite := pc.is_inf(result)).as_py():
+        written = array.filter(infinite).cast(pa.string())
+        if not pc.all(pc.match_substring(written, "inf", ignore_case=True)).as_py():
+            raise Misfit("it is out of range")
     return result
 
 
@@ -136,15 +147,21 @@ def _to_decimal(array: pa.Array, target: DataType, zone: str) -> pa.Array:
     array = _number(array)
     if not pa.types.is_decimal(array.type):
         array = array.cast(pa.string())  # a float means the digits that it prints as
-    try:
-        return array.cast(target.arrow)
-    except pa.ArrowInvalid:
-        unit = decimal.Decimal(1).scaleb(-target.scale)
-        rounded = [
-            None if value is None else _DECIMALS.quantize(decimal.Decimal(value), unit)
-            for value in array.to_pylist()
-        ]
-        return pa.array(rounded, target.arrow)
+    # Arrow's parser wraps around, without a word, where a number outgrows 128 bits.
+    if pa.types.is_decimal(array.type) or _is_short_and_plain(array, 38 - target.scale):
+        with suppress(pa.ArrowInvalid):
+            return array.cast(target.arrow)
+    unit = decimal.Decimal(1).scaleb(-target.scale)
+    rounded = [
+        None if value is None else _DECIMALS.quantize(decimal.Decimal(value), unit)
+        for value in array.to_pylist()
+    ]
+    return pa.array(rounded, target.arrow)
+
+
+def _is_short_and_plain(texts: pa.Array, length: int) -> bool:
+    has_exponent = any(pc.any(pc.match_substring(texts, letter)).as_py() for letter in "eE")
+    return not has_exponent and pc.max(pc.binary_length(texts)).as_py() <= length
 
 
 def _to_text(array: pa.Array, target: DataType, zone: str) -> pa.Array:
@@ -184,10 +201,8 @@ def _to_timestamp(array: pa.Array, target: DataType, zone: str) -> pa.Array:
         return _parse_timestamps(array, target, zone)
     if pa.types.is_date(array.type):
         array = array.cast(pa.timestamp("ms"))
-    if array.type.tz and not target.arrow.tz and zone != "UTC":
-        array = pc.local_timestamp(array.cast(pa.timestamp(array.type.unit, zone)))
-    elif target.arrow.tz and not array.type.tz and zone != "UTC":
-        array = pc.assume_timezone(array, zone, ambiguous="earliest", nonexistent="latest")
+    if bool(array.type.tz) != bool(target.arrow.tz) and zone != "UTC":
+        array = to_local(array, zone) if array.type.tz else to_instant(array, zone)
     digits = _DIGITS[target.arrow.unit]
     ticks = _floor(array.view(pa.int64()), _DIGITS[array.type.unit], target.size, digits)
     _check_years(ticks, 86_400 * 10**digits)

@@ -3,7 +3,9 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
+from decimal import Decimal
 from itertools import accumulate
 from typing import Any
 
@@ -56,10 +58,11 @@ def _alike(values: Sequence[Any], target: DataType) -> pa.Array:
     if values and isinstance(values[0], datetime):
         unit = "ns" if target.root in types.TIMESTAMPS and target.size > 6 else "us"
         return pa.array(values, pa.timestamp(unit, values[0].tzinfo and "UTC"))
-    try:
-        return pa.array(values)
-    except OverflowError:  # integers beyond 64 bits
-        return pa.array([None if value is None else str(value) for value in values])
+    # Arrow would give all decimals one scale, which would show in text.
+    if target.root not in types.TEXTS or not any(isinstance(v, Decimal) for v in values):
+        with suppress(OverflowError):  # integers beyond 64 bits
+            return pa.array(values)
+    return pa.array([None if value is None else f"{Decimal(value):f}" for value in values])
 
 
 def _nested(values: Sequence[Any], target: DataType, zone: str) -> pa.Array:

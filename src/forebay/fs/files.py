@@ -1,5 +1,6 @@
 """Local files. Nothing is durable until the file, and the folder that names it, are synced."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -9,9 +10,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 Bytes: TypeAlias = bytes | memoryview | pa.Buffer
+
+_PAGE, _STAGING = 4096, 1 << 22
+
+
+def _aligned(size: int) -> np.ndarray:
+    buffer = pa.allocate_buffer(size + _PAGE)
+    return np.frombuffer(buffer, np.uint8, size, -buffer.address % _PAGE)
 
 
 class File:
@@ -32,6 +41,27 @@ class File:
         while view:
             written = os.pwrite(self._fd, view, position)
             position, view = position + written, view[written:]
+
+    def write_through(self, position: int, data: Bytes) -> None:
+        """Like `write`, for much data that is synced next: whole pages skip the page cache."""
+        view = memoryview(data).cast("B")
+        start = min(-position % _PAGE, len(view))
+        stop = start + (len(view) - start) // _PAGE * _PAGE
+        self.write(position, view[:start])
+        try:
+            direct = os.open(self.path, os.O_WRONLY | getattr(os, "O_DIRECT", 0))
+            try:
+                staging = _aligned(min(stop - start, _STAGING))
+                while start < stop:
+                    size = min(stop - start, _STAGING)
+                    staging[:size] = np.frombuffer(view, np.uint8, size, start)
+                    start += os.pwrite(direct, staging[:size], position + start)
+            finally:
+                os.close(direct)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # how a file system says that it has no direct I/O
+                raise
+        self.write(position + start, view[start:])
 
     def truncate(self, size: int) -> None:
         os.ftruncate(self._fd, size)

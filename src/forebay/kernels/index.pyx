@@ -203,7 +203,7 @@ cdef class HashIndex(Index):
             self.entry_room = 4 * (self.size + more)
 
         cdef int64_t count = max(self.slot_count, 16), old, at
-        while count < 2 * (self.key_count + more):
+        while 2 * count < 3 * (self.key_count + more):
             count *= 2
         if count == self.slot_count:
             return 0

@@ -3,30 +3,20 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import pyarrow as pa
 
-from forebay.catalog.definition import Definition
 from forebay.errors import CorruptionError, UnavailableError
-from forebay.fs import Environment
 from forebay.lake.compaction import compact
 from forebay.lake.draft import Draft
 from forebay.lake.format import Lake, Snapshot
 from forebay.lake.hidden import HiddenStore
-from forebay.lake.paimon import PaimonLake
-from forebay.lake.store import Store
 from forebay.lake.tiering import tier
 from forebay.log import START
 from forebay.table import TableReader
 
 _ATTEMPTS = 3
 _ORPHAN_AGE = 3_600_000
-
-
-def open_lake(env: Environment, root: Path, table: Definition) -> Lake:
-    folder = root / table.storage.lake_format / f"{table.database}.db" / table.name
-    return PaimonLake(env, Store(env.files, folder), table)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from forebay.catalog.values import conform
@@ -40,7 +41,12 @@ class ParquetFiles:
 
     def read(self, path: str, row_group: int, schema: pa.Schema) -> pa.RecordBatch:
         """Columns by name. One that was added after the file was written is NULL."""
-        file = pq.ParquetFile(self._store.open(path), metadata=self.footer(path), pre_buffer=False)
+        file = pq.ParquetFile(
+            self._store.open(path),
+            metadata=self.footer(path),
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
         present = set(file.schema_arrow.names)
         wanted = [field for field in schema if field.name in present]
         # pyarrow would read the name "a.b" as a nested field, so choose the leaves by number.
@@ -84,6 +90,13 @@ def file_sized(batches: Iterable[pa.RecordBatch], settings: Settings) -> Iterato
         yield pa.Table.from_batches(held)
 
 
+def _with_statistics(table: pa.Table) -> bool | list[str]:
+    """Parquet's bounds leave NaN out, so Java would prune the rows that a filter on NaN wants."""
+    floats = (field.name for field in table.schema if pa.types.is_floating(field.type))
+    with_nan = {name for name in floats if pc.any(pc.is_nan(table[name])).as_py()}
+    return [name for name in table.schema.names if name not in with_nan] if with_nan else True
+
+
 def encode(table: pa.Table, settings: Settings) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     pq.write_table(
@@ -94,6 +107,7 @@ def encode(table: pa.Table, settings: Settings) -> pa.Buffer:
         store_decimal_as_integer=True,
         store_schema=False,
         write_page_checksum=True,
+        write_statistics=_with_statistics(table),
         dictionary_pagesize_limit=1 << 18,  # give up early on values that hardly repeat
     )
     return sink.getvalue()

@@ -15,6 +15,7 @@ from forebay.log.reader import LogReader
 from forebay.log.record import MARK, START, encode_number, encode_record, segment_name
 
 _ONE_WRITE = 1 << 16  # below this, joining a record's pieces is cheaper than writing each
+_PAST_CACHE = 1 << 20  # above this, filling the page cache costs more than the disk does
 
 
 class LogWriter:
@@ -51,7 +52,8 @@ class LogWriter:
         if sum(map(len, pieces)) < _ONE_WRITE:
             pieces = [b"".join(pieces)]
         for piece in pieces:
-            self._file.write(self._next - self._base, piece)
+            write = self._file.write_through if len(piece) >= _PAST_CACHE else self._file.write
+            write(self._next - self._base, piece)
             self._next += len(piece)
         return self._next
 

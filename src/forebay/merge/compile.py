@@ -7,7 +7,7 @@ from forebay.catalog.options import FLUSS_MERGE, PAIMON_MERGE, SHARED_MERGE, Opt
 from forebay.errors import InvalidError, did_you_mean
 from forebay.merge.fluss import compile_fluss
 from forebay.merge.paimon import compile_paimon
-from forebay.merge.plan import Plan
+from forebay.merge.plan import CONFLICT_COLUMNS, LINEAGE_COLUMNS, Plan
 
 _IN_PAIMON = {
     "table.merge-engine": "'merge-engine'",
@@ -73,6 +73,11 @@ def _with_lineage(plan: Plan, options: Options) -> Plan:
             "'table.lineage' needs the default, deduplicate or partial-update engine, "
             f"not {plan.engine}."
         )
+    for name in plan.table.primary_key if lineage else ():
+        if name.lower() in (*LINEAGE_COLUMNS, *CONFLICT_COLUMNS):
+            raise InvalidError(
+                f"the audit tables have a column '{name}' of their own. Rename the key column."
+            )
     if "table.lineage.ttl" in plan.table.options and not lineage:
         raise InvalidError("'table.lineage.ttl' needs 'table.lineage' = 'true'.")
     return replace(plan, lineage=lineage)

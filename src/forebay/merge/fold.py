@@ -4,7 +4,7 @@ First each record gets one action for its row: it adds, retracts, clears, or is 
 column then narrows that action by its own rule, and a kernel folds the column.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,7 @@ from forebay.kernels.fold import (
     StepError,
 )
 from forebay.kernels.gather import take
+from forebay.kernels.parallel import together
 from forebay.kernels.rows import Rows
 from forebay.merge.functions import Method
 from forebay.merge.partial import partial_deletes
@@ -265,14 +266,16 @@ class Fold:
     def take(self, names: list[str], versions: Positions, records: Positions) -> list[pa.Array]:
         """Columns at some versions. Each key comes from the record at the same place."""
         rows = Rows(pa.record_batch([self.arrays[name] for name in names], names))
-        positions = {id(None): versions}
-        arrays = []
-        for column, name in enumerate(names):
+        moved: dict[int, Positions] = {}  # many columns share their sources
+
+        def take_column(column: int, name: str) -> pa.Array:
+            positions = versions
             if name in self.plan.table.primary_key:
-                arrays += take(rows, [column], records + self.chain.first)
-                continue
-            source = self.sources.get(name)
-            if source is not None and id(source) not in positions:
-                positions[id(source)] = source.take(versions)
-            arrays += take(rows, [column], positions[id(source)])
-        return arrays
+                positions = records + self.chain.first
+            elif (source := self.sources.get(name)) is not None:
+                if id(source) not in moved:
+                    moved[id(source)] = source.take(versions)
+                positions = moved[id(source)]
+            return take(rows, [column], positions)[0]
+
+        return together([partial(take_column, *each) for each in enumerate(names)], len(versions))

@@ -17,6 +17,9 @@ RECORD_KIND = pa.field("$kind", pa.int8())
 SOURCE = pa.field("$source", pa.string())
 TIME = pa.field("$time", pa.timestamp("ms", "UTC"))
 
+LINEAGE_COLUMNS = ("column_name", "source")
+CONFLICT_COLUMNS = ("column_name", "kept_source", "kept_value", "lost_source", "lost_value")
+
 # The stamps that belong to the row rather than to a column.
 NEWEST, NEWEST_REMOVAL = "$newest", "$removal"
 
@@ -140,8 +143,8 @@ class Plan:
     @cached_property
     def conflict_schema(self) -> pa.Schema:
         key = map(self.table.schema.field, self.table.primary_key)
-        texts = ("$column_name", "$kept_source", "$kept_value", "$lost_source", "$lost_value")
-        return pa.schema([KIND, ORDINAL, *key, *((name, pa.string()) for name in texts), TIME])
+        texts = ((f"${name}", pa.string()) for name in CONFLICT_COLUMNS)
+        return pa.schema([KIND, ORDINAL, *key, *texts, TIME])
 
     @cached_property
     def blank(self) -> pa.RecordBatch:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from forebay.catalog.cast import BadValueError
 from forebay.catalog.definition import CHANGE_TYPE
+from forebay.catalog.types import DataType, Field
 from forebay.errors import InvalidError
 from forebay.kernels import Flags
 from forebay.kernels.changes import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
@@ -48,12 +49,10 @@ def parse_kinds(texts: pa.Array, column: str = CHANGE_TYPE) -> NDArray[np.int8]:
     names = [*_SHORT_NAMES.values(), *(KIND_NAMES.values() if column == CHANGE_TYPE else ())]
     found = pc.index_in(pc.ascii_lower(texts), pa.array([name.lower() for name in names]))
     if found.null_count:
-        value = texts.filter(found.is_null())[0].as_py()
-        role = "" if column == CHANGE_TYPE else " (the rowkind.field)"
-        raise InvalidError(
-            f"column '{column}'{role} holds {'NULL' if value is None else repr(value)}, "
-            f"but must hold one of {', '.join(names)}."
-        )
+        row = pc.index(found.is_null(), True).as_py()
+        role = "a change type" if column == CHANGE_TYPE else "the rowkind.field"
+        reason = f": {role} must be one of {', '.join(names)}"
+        raise BadValueError(Field(column, DataType("STRING")), row, texts[row].as_py(), reason)
     kinds: NDArray[np.int8] = (found.to_numpy() % len(_SHORT_NAMES) + INSERT).astype(np.int8)
     return kinds
 

@@ -13,7 +13,7 @@ from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
 from forebay.lake.format import Snapshot
 from forebay.lake.keeper import lake_errors
-from forebay.merge.plan import SOURCE, TIME
+from forebay.merge.plan import CONFLICT_COLUMNS, LINEAGE_COLUMNS, SOURCE, TIME
 from forebay.merge.records import KIND_NAMES
 from forebay.read.lake_scan import scan_files
 from forebay.read.pinned import Pinned
@@ -185,7 +185,7 @@ def _audit_schema(pinned: Pinned, *texts: str) -> pa.Schema:
 
 
 def _lineage(pinned: Pinned) -> Scan:
-    schema, view = _audit_schema(pinned, "column_name", "source"), pinned.view
+    schema, view = _audit_schema(pinned, *LINEAGE_COLUMNS), pinned.view
 
     def batches() -> Iterator[pa.RecordBatch]:
         for batch, _ in view.trees["rows"].scan(pinned.table.hot.env.settings, is_visible):
@@ -199,8 +199,7 @@ def _lineage(pinned: Pinned) -> Scan:
 
 
 def _conflicts(pinned: Pinned) -> Scan:
-    texts = "column_name", "kept_source", "kept_value", "lost_source", "lost_value"
-    schema, ttl = _audit_schema(pinned, *texts), pinned.definition.storage.lineage_ttl
+    schema, ttl = _audit_schema(pinned, *CONFLICT_COLUMNS), pinned.definition.storage.lineage_ttl
     cutoff = pa.scalar(0 if ttl is None else max(pinned.now - ttl, 0), TIME.type)
 
     def batches() -> Iterator[pa.RecordBatch]:

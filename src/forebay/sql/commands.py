@@ -4,9 +4,7 @@ import re
 import warnings
 from collections.abc import Callable
 from typing import Any
-
-import pyarrow as pa
-import pyarrow.compute as pc
+from zoneinfo import ZoneInfo
 
 from forebay.errors import InvalidError, OptionWarning, did_you_mean
 from forebay.lake.format import Snapshot
@@ -81,10 +79,10 @@ def _zone_name(zone: str) -> str:
 
 
 def _check_zone(session: Session, zone: str) -> None:
-    """Both Arrow, which converts writes, and DuckDB, which runs queries, must know it."""
+    """Both Python, which converts writes, and DuckDB, which runs queries, must know it."""
     try:
-        pc.assume_timezone(pa.array([0], pa.timestamp("s")), zone)
-    except pa.ArrowException:
+        ZoneInfo(zone)
+    except (KeyError, ValueError, OSError):
         raise InvalidError(f"unknown time zone '{zone}'. Use a name like 'Europe/Paris'.") from None
     session.duck.get().cursor("", zone).close()
 

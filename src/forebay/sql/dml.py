@@ -12,7 +12,6 @@ from forebay.catalog.types import Field
 from forebay.catalog.values import from_python
 from forebay.errors import InvalidError
 from forebay.merge import Plan
-from forebay.merge.functions import Method
 from forebay.merge.plan import Rule
 from forebay.read.scan import count
 from forebay.sql.dialect import table_options
@@ -82,21 +81,18 @@ def _written_columns(plan: Plan, statement: Statement) -> list[str]:
 
 
 def _updated_columns(plan: Plan, statement: Statement) -> list[str]:
-    """The whole row, but for the columns that writing back unchanged would disturb."""
+    """The whole row, but for untouched cells that would pass to the updating source."""
     needed = {*_assignments(plan.table, statement), *plan.sequence, plan.rowkind_field}
     needed |= {name for group in plan.groups for name in group.sequence}
-    spared = {rule.name for rule in plan.rules if _is_spared(plan, rule)} - needed
+    spared = {rule.name for rule in plan.rules if plan.lineage and _is_spared(plan, rule)} - needed
     return [name for name in plan.table.schema.names if name not in spared]
 
 
 def _is_spared(plan: Plan, rule: Rule) -> bool:
-    """A total would be added to itself, and an audited cell would pass to the updating source."""
+    """Whether leaving the column out keeps its value, as writing it back would."""
     if plan.is_fluss_default:
-        return plan.lineage and all(each.column.type.nullable for each in plan.rules)
-    if plan.engine != "partial-update" or not rule.column.type.nullable:
-        return False
-    is_total = rule.function.method not in (Method.PICK, Method.FIRST)
-    return is_total or (plan.lineage and rule.group is None)
+        return all(each.column.type.nullable for each in plan.rules)
+    return plan.engine == "partial-update" and rule.column.type.nullable and rule.group is None
 
 
 def source_query(session: Session, statement: Statement) -> exp.Expr:

@@ -159,6 +159,10 @@ class Query:
                     raise stream.error from None
             cause = error if isinstance(error, duckdb.Error) else duckdb.Error(str(error))
             raise self._with_hint(explain_error(cause)) from None
+        except RuntimeError as error:
+            if "interrupted" in str(error):  # how DuckDB restates Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
 
     def _with_hint(self, error: Exception) -> Exception:
         """DuckDB sees only the columns that were named, so it cannot suggest the others."""

@@ -58,7 +58,7 @@ class SortedMemtable:
     def __init__(self, memtable: Memtable) -> None:
         self._memtable = memtable
         refs, hashes = memtable.index.newest(memtable.layout.blank, memtable.size)
-        order = np.argsort(hashes).astype(np.int32)
+        order = _hash_order(hashes)
         self._refs, self._hashes = refs.select(order), hashes[order]
 
     @cached_property
@@ -75,6 +75,19 @@ class SortedMemtable:
         start, stop = hash_range(self._hashes, low, high)
         refs = self._refs.select(np.arange(start, stop, dtype=np.int32))
         return [(refs.gather(columns), self._hashes[start:stop])] if start < stop else []
+
+
+def _hash_order(hashes: Hashes) -> Positions:
+    """Like argsort, which is several times slower than sorting plain numbers.
+
+    So the hashes are sorted with their positions in place of their low bits, and a pass over the
+    nearly sorted result settles the few that differ only there.
+    """
+    low_bits = np.uint64((1 << len(hashes).bit_length()) - 1)
+    packed = (hashes & ~low_bits) | np.arange(len(hashes), dtype=np.uint64)
+    packed.sort()
+    order = (packed & low_bits).astype(np.int32)
+    return order[np.argsort(hashes[order], kind="stable")]
 
 
 def hash_range(hashes: Hashes, low: int, high: int) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -15,6 +16,7 @@ from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import DELETE
 from forebay.kernels.gather import Refs, take
 from forebay.kernels.keys import Keys
+from forebay.kernels.parallel import together
 from forebay.kernels.rows import Rows
 from forebay.state.layout import Layout, last_of_each
 from forebay.state.memtable import Memtable
@@ -63,8 +65,9 @@ class Tree:
         """The stored row of each probed key, or the blank row if it has none."""
         refs = self.locate(keys, probes)
         refs.blank_out(DELETE)  # a tombstone from the changelog still carries the old row
+        columns = together([partial(refs.gather, [at]) for at in self.layout.columns], len(probes))
         return pa.RecordBatch.from_arrays(
-            refs.gather(self.layout.columns), schema=self.layout.schema
+            [array for (array,) in columns], schema=self.layout.schema
         )
 
     def find_prefixes(self, prefixes: pa.RecordBatch) -> tuple[pa.RecordBatch, Positions]:

@@ -1,8 +1,7 @@
 """Commits whatever a caller writes, a slice of records in the table's own types at a time."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, groupby, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,11 @@ from forebay.catalog.definition import CHANGE_TYPE, Definition
 from forebay.catalog.types import DataType, Field
 from forebay.catalog.values import from_python, one_nan
 from forebay.errors import InvalidError
-from forebay.fs import Settings
 from forebay.kernels import Flags
 from forebay.merge import Plan, Records, admit
 from forebay.merge.records import parse_kinds
+from forebay.table.routing import group
+from forebay.table.slices import slices
 from forebay.table.view import View
 from forebay.table.writer import TableWriter
 
@@ -39,7 +39,7 @@ def write(
     with writer.transaction() as transaction:
         plan, last = transaction.view.plan, transaction.view.ledger.writers
         skipped = sequence is not None and sequence[1] <= last.get(sequence[0], sequence[1] - 1)
-        for piece in () if skipped else _slices(data, writer.env.settings):
+        for piece in () if skipped else slices(data, writer.env.settings):
             try:
                 convert = _from_dicts if isinstance(piece, list) else _from_arrow
                 records = _assemble(plan, *convert(plan.table, piece, zone), len(piece), source)
@@ -53,71 +53,19 @@ def write(
     return transaction.view, rows, skipped
 
 
-def _slices(data: object, settings: Settings) -> Iterator[pa.RecordBatch | list[Mapping[str, Any]]]:
-    for schema, pieces in groupby(_pieces(data), lambda piece: getattr(piece, "schema", None)):
-        if schema is not None:
-            yield from _resized(pieces, settings)
-            continue
-        while rows := list(islice(pieces, settings.slice_rows)):
-            yield rows
+def delete(writer: TableWriter, keys: pa.RecordBatch, source: str | None) -> tuple[View, int, bool]:
+    """Write a delete for each key."""
 
+    def as_deletes(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        return (b.append_column(CHANGE_TYPE, pa.repeat("delete", len(b))) for b in batches)
 
-def _pieces(data: Any) -> Iterator[pa.RecordBatch | Mapping[str, Any]]:
-    pandas = sys.modules.get("pandas")
-    if isinstance(data, pa.RecordBatch | Mapping):
-        yield data
-    elif isinstance(data, pa.Table):
-        yield from data.to_batches()
-    elif pandas and isinstance(data, pandas.DataFrame):
-        frame = data.reset_index() if any(data.index.names) else data
-        try:
-            yield from _pieces(pa.Table.from_pandas(frame, preserve_index=False, nthreads=1))
-        except (pa.ArrowException, ValueError, OverflowError):  # a column of mixed types
-            yield from frame.astype(object).where(frame.notna(), None).to_dict("records")
-    elif hasattr(data, "__arrow_c_stream__"):
-        try:
-            is_reader = isinstance(data, pa.RecordBatchReader)
-            yield from data if is_reader else pa.RecordBatchReader.from_stream(data)
-        except pa.ArrowException as error:
-            raise InvalidError(f"the data cannot be read as rows: {error}") from error
-    elif hasattr(data, "__arrow_c_array__"):
-        yield pa.record_batch(data)
-    elif isinstance(data, Iterable) and not isinstance(data, str | bytes):
-        for item in data:
-            if type(item) is dict:
-                yield item
-            else:
-                yield from _pieces(item)
-    else:
-        raise InvalidError(
-            f"cannot write a value of type {type(data).__name__}. Pass a list of dicts, or a "
-            "table of pyarrow, pandas, Polars or DuckDB."
-        )
-
-
-def _resized(batches: Iterator[pa.RecordBatch], settings: Settings) -> Iterator[pa.RecordBatch]:
-    """Cut large batches and join small ones."""
-    held: list[pa.RecordBatch] = []
-    fill = 0.0
-    for batch in batches:
-        size = batch.get_total_buffer_size()
-        size = batch.nbytes if size > settings.slice_bytes else size  # it may be a slice
-        share = max(batch.num_rows / settings.slice_rows, size / settings.slice_bytes)
-        if held and fill + share > 1:
-            yield _joined(held)
-            held, fill = [], 0.0
-        if share > 1:
-            step = max(int(batch.num_rows / share), 1)
-            yield from (batch.slice(start, step) for start in range(0, batch.num_rows, step))
-        elif batch.num_rows:
-            held.append(batch)
-            fill += share
-    if held:
-        yield _joined(held)
-
-
-def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+    plan = writer.plan
+    if not (plan.sql_delete and (plan.sequence or plan.groups)):
+        return write(writer, as_deletes([keys]), source, "UTC")
+    # A bare key has no sequence, and would lose to the row that it is meant to remove.
+    with writer.exclusive():
+        distinct = keys.take(group(keys, keys.schema.names)[1])
+        return write(writer, as_deletes(writer.pin().lookup_many(distinct)), source, "UTC")
 
 
 def _columns(table: Definition, names: Sequence[object]) -> list[Field]:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from forebay.catalog.definition import Definition
 from forebay.catalog.values import from_python, one_nan, to_text
 from forebay.errors import InvalidError, NotFoundError
+from forebay.fs.formats import disk_errors
 from forebay.kernels import Flags
 from forebay.table.routing import group, partition_name, partition_values
 from forebay.table.writer import TableWriter
@@ -72,4 +73,6 @@ def purge_conflicts(writer: TableWriter, key: pa.RecordBatch) -> int:
     with writer.transaction() as transaction:
         conflicts, _ = transaction.view.trees["conflicts"].find_prefixes(key)
         transaction.erase("conflicts", [conflicts])
+    with disk_errors(f"rewrite the state of '{writer.plan.table}'"):
+        writer.rewrite()
     return int(conflicts.num_rows)

@@ -14,6 +14,7 @@ from forebay.fs import Environment
 from forebay.kernels import Flags, Positions, TooLarge
 from forebay.kernels.arrays import all_of_kind
 from forebay.kernels.changes import DELETE, INSERT
+from forebay.kernels.parallel import together
 from forebay.log import LogWriter
 from forebay.merge import Merged, Records, merge
 from forebay.merge.plan import KIND
@@ -129,8 +130,13 @@ class Transaction:
         self, notes: dict[str, Any], parts: Mapping[str, pa.RecordBatch], final: bool
     ) -> None:
         notes |= {"time": self.time, "schema": self.view.plan.table.schema_id}
-        end = self._log.append(notes, parts, final=final)
-        self.view = self.view.after(notes, parts, end, self._sealed)
+        view, rows = self.view, sum(map(len, parts.values()))
+        steps: list[Callable[[], Any]] = [
+            lambda: self._log.append(notes, parts, final=final),
+            lambda: view.indexed(parts, self._sealed),
+        ]
+        end, trees = together(steps, rows if view.trees else 0)
+        self.view = View(view.plan, view.ledger.after(notes, end), trees)
 
     def _release(self) -> None:
         """Write the held record as one that is not the last."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -51,20 +51,19 @@ class View:
     def position(self) -> int:
         return self.ledger.position
 
-    def after(
-        self, notes: Mapping[str, Any], parts: Mapping[str, pa.RecordBatch], end: int, sealed: int
-    ) -> Self:
-        """The view after one more record. Nothing is merged again: the record holds the result."""
+    def indexed(self, parts: Mapping[str, pa.RecordBatch], sealed: int) -> dict[str, Tree]:
+        """The trees after one more record. Nothing is merged again: it holds the result."""
         trees = dict(self.trees)
         for name, tree in self.trees.items():
             batch = parts.get(name, parts.get("changes") if name == "rows" else None)
             if batch is not None and batch.num_rows:
                 trees[name] = tree.with_rows(batch, self.position, sealed)
-        return type(self)(self.plan, self.ledger.after(notes, end), trees)
+        return trees
 
     def replay(self, record: Record) -> Self:
         parts = {name: record.batch(name) for name in record.parts} if self.trees else {}
-        return self.after(record.notes, parts, record.end, sealed=0)
+        ledger = self.ledger.after(record.notes, record.end)
+        return type(self)(self.plan, ledger, self.indexed(parts, sealed=0))
 
     def based_on(self, checkpoint: Self) -> Self:
         """The same rows, with the checkpoint's runs in place of the layers that it covers."""

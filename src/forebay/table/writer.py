@@ -192,6 +192,16 @@ class TableWriter(TableReader):
                         break
                     self._compact(name, runs[: count or len(runs)], count in (0, len(runs)))
 
+    def rewrite(self) -> None:
+        """Merge each tree into one run, so that deleted values leave the current files."""
+        with self._write_lock:
+            self._seal()
+        self.flush()
+        with self._compact_lock:
+            for name, tree in self._checkpoint.trees.items():
+                if len(tree.layers) > 1:
+                    self._compact(name, tree.layers, oldest=True)
+
     def _compact(self, name: str, old: tuple[Layer, ...], oldest: bool) -> None:
         new = self._merge(name, old, oldest)
 

@@ -5,7 +5,7 @@ and removed after it, so a crash can leave only files that the next opening remo
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,8 @@ from forebay.errors import Error, InvalidError, NotFoundError, UnavailableError
 from forebay.fs import Environment
 from forebay.fs.formats import damaged, decode_document, disk_errors, encode_document
 from forebay.lake.format import Lake
-from forebay.lake.keeper import lake_errors, open_lake
+from forebay.lake.keeper import lake_errors
+from forebay.lake.root import LakeRoot
 from forebay.merge import compile_plan
 from forebay.read import OpenTable
 from forebay.table import TableReader, TableWriter
@@ -24,7 +25,15 @@ from forebay.warehouse.upkeep import Upkeep
 
 
 class Warehouse:
-    def __init__(self, folder: Path, env: Environment, read_only: bool, lake: str | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        env: Environment,
+        read_only: bool,
+        lake: str | None,
+        lake_options: Mapping[str, str] | None = None,
+    ) -> None:
+        self._lake_options = dict(lake_options or {})
         self.folder, self.env, self.read_only = folder, env, read_only
         self._lock = threading.RLock()  # guards the catalog and the open tables, and is innermost
         self._ddl_lock = threading.RLock()
@@ -49,7 +58,8 @@ class Warehouse:
         if not undo.enter_context(files.open(self.folder / "lock", write=True)).lock():
             raise UnavailableError(
                 f"another connection is writing to {self.folder}. Share that one between threads, "
-                "connect with read_only=True, or let `forebay serve` hold the warehouse."
+                "or connect with read_only=True. (`forebay serve`, for several writing processes, "
+                "is planned.)"
             )
         if "catalog" in files.names(self.folder):
             self._load()
@@ -62,14 +72,15 @@ class Warehouse:
     def _move_lake(self, lake: str) -> None:
         if self.read_only or any(table.has_had_lake for table in self._catalog.tables.values()):
             raise InvalidError(
-                f"the lake of {self.folder} is at {self._lake_root}, not at {lake}. "
+                f"the lake of {self.folder} is at {self._lake_root.location}, not at {lake}. "
                 "Connect without `lake`."
             )
         self._save(replace(self._catalog, lake=lake))
 
     @property
-    def _lake_root(self) -> Path:
-        return Path(self._catalog.lake) if self._catalog.lake else self.folder / "lake"
+    def _lake_root(self) -> LakeRoot:
+        location = self._catalog.lake or str(self.folder / "lake")
+        return LakeRoot(self.env, self.folder, location, self._lake_options)
 
     def _load(self) -> None:
         path = self.folder / "catalog"
@@ -104,7 +115,7 @@ class Warehouse:
         return self.folder / "tables" / str(table.id)
 
     def _lake_of(self, table: Definition) -> Lake:
-        return open_lake(self.env, self._lake_root, table)
+        return self._lake_root.open(table)
 
     def open(self, table: Definition) -> OpenTable:
         """The table under its current definition."""

@@ -1,0 +1,42 @@
+"""Lets a second core help with kernels, which mostly wait for memory."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_WORTHWHILE_ROWS = 1 << 13
+
+
+@cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """Threads do not survive a fork, so each process has its own."""
+    return ThreadPoolExecutor(os.cpu_count(), "forebay-helper")
+
+
+def together(tasks: Sequence[Callable[[], T]], rows: int) -> list[T]:
+    """Run independent tasks over that many rows each. None is still running on return."""
+    if rows < _WORTHWHILE_ROWS or len(tasks) < 2:
+        return [task() for task in tasks]
+    results: list[Any] = [None] * len(tasks)
+    queue = enumerate(tasks)
+
+    def work() -> None:
+        for number, task in queue:
+            results[number] = task()
+
+    try:
+        helper = _helpers(os.getpid()).submit(work)
+    except RuntimeError:  # the interpreter is shutting down
+        return together(tasks, 0)
+    try:
+        work()
+    finally:
+        if not helper.cancel():
+            wait([helper])
+    if not helper.cancelled():
+        helper.result()
+    return results

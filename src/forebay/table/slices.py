@@ -1,0 +1,93 @@
+"""Cuts whatever a caller writes into slices of bounded size: Arrow batches, or lists of dicts."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.errors import InvalidError
+from forebay.fs import Settings
+
+
+def slices(data: object, settings: Settings) -> Iterator[pa.RecordBatch | list[Mapping[str, Any]]]:
+    for schema, pieces in groupby(_pieces(data), lambda piece: getattr(piece, "schema", None)):
+        if schema is not None:
+            yield from _resized(pieces, settings)
+            continue
+        while rows := list(islice(pieces, settings.slice_rows)):
+            yield rows
+
+
+def _pieces(data: Any) -> Iterator[pa.RecordBatch | Mapping[str, Any]]:
+    pandas = sys.modules.get("pandas")
+    if isinstance(data, pa.RecordBatch | Mapping):
+        yield data
+    elif isinstance(data, pa.Table):
+        yield from data.to_batches()
+    elif pandas and isinstance(data, pandas.DataFrame):
+        yield from _frame_pieces(data)
+    elif hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
+        yield from _arrow_pieces(data)
+    elif isinstance(data, Iterable) and not isinstance(data, str | bytes | np.ndarray):
+        for item in data:
+            if type(item) is dict:
+                yield item
+            else:
+                yield from _pieces(item)
+    else:
+        raise InvalidError(
+            f"cannot write a value of type {type(data).__name__}. Pass a list of dicts, or a "
+            "table of pyarrow, pandas, Polars or DuckDB."
+        )
+
+
+def _frame_pieces(frame: Any) -> Iterator[pa.RecordBatch | Mapping[str, Any]]:
+    if named := [name for name in frame.index.names if name and name not in frame.columns]:
+        frame = frame.reset_index(named)
+    if frame.columns.has_duplicates:
+        twice = frame.columns[frame.columns.duplicated()][0]
+        raise InvalidError(f"column '{twice}' stands twice in the column list.")
+    try:
+        yield from pa.Table.from_pandas(frame, preserve_index=False, nthreads=1).to_batches()
+    except (pa.ArrowException, ValueError, OverflowError):  # a column of mixed types
+        yield from frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def _arrow_pieces(data: Any) -> Iterator[pa.RecordBatch]:
+    try:
+        if not hasattr(data, "__arrow_c_stream__"):
+            yield pa.record_batch(data)
+        elif isinstance(data, pa.RecordBatchReader):
+            yield from data
+        else:
+            yield from pa.RecordBatchReader.from_stream(data)
+    except pa.ArrowException as error:
+        raise InvalidError(f"the data cannot be read as rows: {error}") from error
+
+
+def _resized(batches: Iterator[pa.RecordBatch], settings: Settings) -> Iterator[pa.RecordBatch]:
+    """Cut large batches and join small ones."""
+    held: list[pa.RecordBatch] = []
+    fill = 0.0
+    for batch in batches:
+        size = batch.get_total_buffer_size()
+        size = batch.nbytes if size > settings.slice_bytes else size  # it may be a slice
+        share = max(batch.num_rows / settings.slice_rows, size / settings.slice_bytes)
+        if held and fill + share > 1:
+            yield _joined(held)
+            held, fill = [], 0.0
+        if share > 1:
+            step = max(int(batch.num_rows / share), 1)
+            yield from (batch.slice(start, step) for start in range(0, batch.num_rows, step))
+        elif batch.num_rows:
+            held.append(batch)
+            fill += share
+    if held:
+        yield _joined(held)
+
+
+def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)

@@ -55,7 +55,7 @@ class File:
                 while start < stop:
                     size = min(stop - start, _STAGING)
                     staging[:size] = np.frombuffer(view, np.uint8, size, start)
-                    start += os.pwrite(direct, staging[:size], position + start)
+                    start += os.pwrite(direct, staging[:size].data, position + start)
             finally:
                 os.close(direct)
         except OSError as error:

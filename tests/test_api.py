@@ -200,7 +200,6 @@ WRONG = {
     "write(surrogate)": lambda db, t: t.write([{"id": 1, "name": "\ud800"}]),
     "write(kind)": lambda db, t: t.write([{"id": 1, "_change_type": "upsert"}]),
     "write(twice)": lambda db, t: t.write(pd.DataFrame([[1, 2]], columns=["id", "id"])),
-    "write(index twice)": lambda db, t: t.write(pd.DataFrame(ROWS).set_index("id", drop=False)),
     "writer alone": lambda db, t: t.write(ROWS, writer="w"),
     "writer surrogate": lambda db, t: t.write(ROWS, writer="\ud800", sequence=1),
     "sequence 1.5": lambda db, t: t.write(ROWS, writer="w", sequence=1.5),

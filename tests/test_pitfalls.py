@@ -201,8 +201,9 @@ def test_instant_is_the_same_whatever_the_zone_of_the_writing_process(tmp_path):
         ("2024-07-01 12:00", "2024-07-01 16:00"),
         ("2040-07-01 12:00", "2040-07-01 16:00"),
         ("2024-03-10 02:30", "2024-03-10 07:30"),
+        ("2024-11-03 01:30", "2024-11-03 06:30"),
     ],
-    ids=["summer", "summer after 2037", "skipped hour"],
+    ids=["summer", "summer after 2037", "skipped hour", "repeated hour"],
 )
 def test_local_time_is_the_same_instant_in_a_write_and_in_a_filter(db, local, utc):
     table = create(db, {}, "id INT, ts TIMESTAMP_LTZ(3)")

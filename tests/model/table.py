@@ -60,7 +60,21 @@ class Table:
     def sql_update(self, assign, matches, source=None):
         self._require_key("UPDATE")
         self.rules.check_sql_update(self.definition)
-        return self.write([row | assign(row) for row in self._select(matches)], source)
+        rows = [
+            without(row, self._left_to_their_sources()) | assign(row)
+            for row in self._select(matches)
+        ]
+        return self.write(rows, source)
+
+    def _left_to_their_sources(self):
+        """The audited columns that an UPDATE writes only if it sets them."""
+        definition = self.definition
+        names = set(definition.value_names) if definition.has_lineage else set()
+        if not definition.is_paimon:
+            return set() if names & set(definition.not_null) else names
+        grouped = [name for group in definition.groups for part in group for name in part]
+        written = {*definition.all_sequences, *grouped, *definition.not_null, definition.row_kind}
+        return names - written if definition.engine == "partial-update" else set()
 
     def sql_delete(self, matches, source=None):
         self._require_key("DELETE")
@@ -193,3 +207,7 @@ def can_conflict(definition, name):
         and name not in definition.all_sequences
         and name != definition.row_kind
     )
+
+
+def without(row, names):
+    return {name: value for name, value in row.items() if name not in names}

@@ -12,7 +12,7 @@ from forebay.catalog.definition import Definition
 from forebay.catalog.values import conform
 from forebay.errors import InvalidError
 from forebay.fs.formats import disk_errors
-from forebay.read import OpenTable
+from forebay.read import OpenTable, Pinned
 from forebay.sql.session import Output
 from forebay.table import View
 from forebay.table.inputs import delete, write
@@ -49,9 +49,9 @@ class Table:
     def _open(self) -> OpenTable:
         return self._connection._session.warehouse.open(self._identity)
 
-    def _pin(self) -> View:
+    def _pin(self) -> Pinned:
         with disk_errors(f"read table '{self._identity}'"):
-            return self._open().hot.pin()
+            return self._open().pin()
 
     @property
     def _definition(self) -> Definition:
@@ -88,7 +88,7 @@ class Table:
 
     def last_sequence(self, writer: str) -> int | None:
         """The sequence of a writer's last commit, or None if it has made none."""
-        return self._pin().ledger.writers.get(_name(writer, "writer"))
+        return self._pin().view.ledger.writers.get(_name(writer, "writer"))
 
     def delete(self, keys: object) -> Commit:
         """Write a delete for each key. The merge engine decides what a delete does."""
@@ -103,17 +103,18 @@ class Table:
 
     def get(self, key: object) -> dict[str, Any] | None:
         """The row of a key, which is a scalar, a tuple in the key's order, or a dict."""
-        view, zone = self._pin(), self._connection._session.zone
-        rows: list[dict[str, Any]] = view.lookup(
-            to_keys(view.plan.table, [key], zone=zone)
-        ).to_pylist()
+        rows: list[dict[str, Any]] = self._lookup([key], prefixes=False).to_pylist()
         return rows[0] if rows else None
 
     def lookup(self, keys: object) -> pa.Table:
         """The rows found for many keys, in their order, or for many bucket keys, in no order."""
-        view, zone = self._pin(), self._connection._session.zone
-        batch = to_keys(view.plan.table, keys, zone=zone, prefixes=True)
-        return pa.Table.from_batches(view.lookup_many(batch), view.plan.table.schema)
+        return self._lookup(keys, prefixes=True)
+
+    def _lookup(self, keys: object, prefixes: bool) -> pa.Table:
+        pinned, zone = self._pin(), self._connection._session.zone
+        table = pinned.view.plan.table
+        batch = to_keys(table, keys, zone=zone, prefixes=prefixes)
+        return pa.Table.from_batches(pinned.lookup(batch), table.schema)
 
     def scan(self, columns: Sequence[str] | None = None, where: str | None = None) -> Result:
         """Read the table as of its last commit, from both tiers. `where` is a SQL predicate."""

@@ -8,6 +8,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from forebay.catalog import types
+from forebay.catalog.auto_partition import AutoPartition, read_auto_partition
 from forebay.catalog.options import PAIMON_MERGE, Options
 from forebay.catalog.types import Field
 from forebay.errors import InvalidError, NotFoundError, did_you_mean
@@ -40,6 +41,7 @@ class Storage:
     log_ttl: int | None
     lineage_ttl: int | None
     time_retained: int
+    auto_partition: AutoPartition | None
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,7 @@ class Definition:
             log_ttl or None,  # 0 means "never", as in Fluss
             duration("table.lineage.ttl", None),
             duration("snapshot.time-retained", _HOUR),
+            read_auto_partition(options, [self.column(name) for name in self.partition_key]),
         )
 
     def _buckets(self, options: Options) -> tuple[int, tuple[str, ...]]:

@@ -9,6 +9,9 @@ from forebay.errors import InvalidError, OptionWarning, did_you_mean
 
 ALTERABLE = (
     "snapshot.time-retained",
+    "table.auto-partition.enabled",
+    "table.auto-partition.num-precreate",
+    "table.auto-partition.num-retention",
     "table.datalake.auto-compaction",
     "table.datalake.auto-expire-snapshot",
     "table.datalake.enabled",
@@ -22,6 +25,9 @@ STORAGE = (
     "bucket-key",
     "bucket.key",
     "bucket.num",
+    "table.auto-partition.key",
+    "table.auto-partition.time-unit",
+    "table.auto-partition.time-zone",
     "table.datalake.format",
 )
 # The merge plan reads these, and everything under `fields.`.

@@ -23,6 +23,7 @@ class Settings:
     tier_bytes: int = 128 * MIB  # log sorted in one step of tiering
     lake_file_bytes: int = 128 * MIB  # measured as Arrow, before compression
     row_group_rows: int = 1 << 17
+    cache_bytes: int = 256 * MIB  # decoded lake columns, for the whole warehouse
     hash_mask: int = (1 << 64) - 1  # narrowed to force collisions
     background: bool = True
 

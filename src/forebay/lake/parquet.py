@@ -16,12 +16,14 @@ from forebay.lake.store import Store
 class ParquetFiles:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.footer = lru_cache(maxsize=4096)(self._footer)  # files never change
+        # Files never change.
+        self.footer = lru_cache(maxsize=4096)(self._footer)
+        self.row_groups = lru_cache(maxsize=4096)(self._row_groups)
 
     def _footer(self, path: str) -> pq.FileMetaData:
         return pq.read_metadata(self._store.open(path))
 
-    def row_groups(self, path: str) -> list[range]:
+    def _row_groups(self, path: str) -> list[range]:
         """The row positions in each row group."""
         footer, groups, start = self.footer(path), [], 0
         for number in range(footer.num_row_groups):

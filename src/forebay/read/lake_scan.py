@@ -1,15 +1,19 @@
 """Scans a snapshot's files, pruned by partition, bucket and statistics."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
+from typing import NamedTuple
 
 import pyarrow as pa
+from pyroaring import BitMap
 
 from forebay.catalog.definition import Definition
 from forebay.errors import ExpiredError
 from forebay.lake.format import Bucket, Hidden, Lake, LakeFile
 from forebay.lake.hidden import unhidden
 from forebay.lake.keeper import lake_errors
+from forebay.read.cache import ColumnCache
 from forebay.read.scan import Constraints, Scan, count, in_parallel, listed
 from forebay.table.ledger import Partition
 from forebay.table.routing import buckets_of, partition_values
@@ -32,48 +36,81 @@ def bucket_filter(table: Definition, known: Constraints) -> Callable[[Bucket], b
     return may_hold
 
 
-def scan_files(
-    lake: Lake, files: list[LakeFile], hidden: Hidden, schema: pa.Schema, known: Constraints
-) -> Scan:
-    """Statistics may prune on any column: a row that is not hidden is its key's merged row."""
-    may_hold = bucket_filter(lake.table, known)
+class RowGroup(NamedTuple):
+    path: str
+    number: int
+    rows: range
+    hidden: int
 
-    def in_bounds(path: str, number: int) -> bool:
-        bounds = (
-            (domain, lake.parquet.bounds(path, number, name)) for name, domain in known.items()
-        )
-        return all(pair is None or domain.overlaps(*pair) for domain, pair in bounds)
 
-    with lake_errors(lake):
-        groups = [
-            (file.path, number, rows)
-            for file in files
-            if may_hold(file.bucket) and len(hidden.get(file.path, ())) < file.rows
-            for number, rows in enumerate(lake.parquet.row_groups(file.path))
-            if in_bounds(file.path, number)
-        ]
+class LakeScanner:
+    def __init__(self, lake: Lake, cache: ColumnCache) -> None:
+        self._lake, self._cache = lake, cache
 
-    def read(path: str, number: int, rows: range) -> pa.RecordBatch:
-        with lake_errors(lake):
-            try:
-                batch = lake.parquet.read(path, number, schema)
-            except FileNotFoundError:
-                raise ExpiredError(
-                    f"{path} is gone from the lake, as happens to a read that takes longer than "
-                    "'snapshot.time-retained'. Read again, or raise that option."
-                ) from None
-        keep = unhidden(hidden.get(path), rows)
-        return batch if keep is None else batch.filter(keep)
+    def scan(
+        self, files: list[LakeFile], hidden: Hidden, schema: pa.Schema, known: Constraints
+    ) -> Scan:
+        with lake_errors(self._lake), _expiry():
+            groups = list(self._row_groups(files, hidden, known))
+        total = sum(len(group.rows) for group in groups)
+        # A scan that cannot fit would only push out what other queries use.
+        keep = total * len(schema) * 8 <= self._cache.capacity
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        return in_parallel([partial(read, *group) for group in groups])
+        def batches() -> Iterator[pa.RecordBatch]:
+            held = [self._cached(group, schema) for group in groups]
+            missing = (group for group, batch in zip(groups, held, strict=True) if batch is None)
+            read = in_parallel([partial(self._read, g, hidden, schema, keep) for g in missing])
+            return (next(read) if batch is None else batch for batch in held)
 
-    def explain() -> str:
-        paths, rows = {path for path, _, _ in groups}, sum(len(rows) for _, _, rows in groups)
-        skipped = sum(
-            hidden[p].range_cardinality(r.start, r.stop) for p, _, r in groups if p in hidden
-        )
-        read = f"{len(paths)} of {count(len(files), 'lake file')}"
-        return f"{read} ({count(rows, 'row')}, {skipped:,} hidden)"
+        def explain() -> str:
+            read = f"{len({group.path for group in groups})} of {count(len(files), 'lake file')}"
+            return f"{read} ({count(total, 'row')}, {sum(g.hidden for g in groups):,} hidden)"
 
-    return Scan(schema, batches, explain)
+        return Scan(schema, batches, explain)
+
+    def _row_groups(
+        self, files: list[LakeFile], hidden: Hidden, known: Constraints
+    ) -> Iterator[RowGroup]:
+        """Statistics may prune on any column: a row that is not hidden is its key's merged row."""
+        parquet, may_hold = self._lake.parquet, bucket_filter(self._lake.table, known)
+        for file in files:
+            skipped = hidden.get(file.path, BitMap())
+            if not may_hold(file.bucket) or len(skipped) == file.rows:
+                continue
+            for number, rows in enumerate(parquet.row_groups(file.path)):
+                bounds = ((d, parquet.bounds(file.path, number, name)) for name, d in known.items())
+                if all(pair is None or domain.overlaps(*pair) for domain, pair in bounds):
+                    yield RowGroup(
+                        file.path, number, rows, skipped.range_cardinality(rows.start, rows.stop)
+                    )
+
+    def _cached(self, group: RowGroup, schema: pa.Schema) -> pa.RecordBatch | None:
+        """A file's hidden rows only grow, so their number tells which they are."""
+        if not schema.names:
+            return pa.record_batch([pa.nulls(len(group.rows) - group.hidden)], [""]).select([])
+        arrays = [self._cache.get((group, name)) for name in schema.names]
+        if any(array is None for array in arrays):
+            return None
+        return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+    def _read(
+        self, group: RowGroup, hidden: Hidden, schema: pa.Schema, keep: bool
+    ) -> pa.RecordBatch:
+        with lake_errors(self._lake), _expiry():
+            batch = self._lake.parquet.read(group.path, group.number, schema)
+        if group.hidden:
+            batch = batch.filter(unhidden(hidden[group.path], group.rows))
+        for name in schema.names if keep else ():
+            self._cache.put((group, name), batch[name])
+        return batch
+
+
+@contextmanager
+def _expiry() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise ExpiredError(
+            f"a lake file is gone ({error}), as happens to a read that takes longer than "
+            "'snapshot.time-retained'. Read again, or raise that option."
+        ) from None

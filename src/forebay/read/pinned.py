@@ -5,26 +5,39 @@ from functools import cached_property
 
 import pyarrow as pa
 
+from forebay.catalog import types
 from forebay.catalog.values import conform
 from forebay.errors import InvalidError
 from forebay.lake.format import Lake, Snapshot
 from forebay.lake.keeper import LakeKeeper, lake_errors
 from forebay.lake.tiering import buckets_in, dropped_in
 from forebay.log import Record
-from forebay.read.lake_scan import bucket_filter, scan_files
-from forebay.read.scan import Constraints, Scan, count, listed
+from forebay.read.cache import ColumnCache
+from forebay.read.lake_scan import LakeScanner, bucket_filter
+from forebay.read.scan import Constraints, Domain, Scan, count, listed
 from forebay.read.tail import Tails
-from forebay.table import TableReader, View
-from forebay.table.view import is_visible
+from forebay.table import TableReader, TableWriter, View
+from forebay.table.keys import among, match
+from forebay.table.ledger import Partition
+from forebay.table.routing import partition_values, partitions_of
+
+_PRUNABLE = types.INTEGERS | types.TEXTS | {"DATE"}
 
 
 class OpenTable:
     """Both tiers of a table, under one definition."""
 
-    def __init__(self, hot: TableReader, lake: Lake) -> None:
+    def __init__(self, hot: TableReader, lake: Lake, cache: ColumnCache) -> None:
         self.hot, self.lake, self.definition = hot, lake, lake.table
         self.keeper = LakeKeeper(lake, hot)
+        self.scanner = LakeScanner(lake, cache)
         self.tails = Tails(self.keeper, hot.log)
+
+    @property
+    def writer(self) -> TableWriter:
+        if not isinstance(self.hot, TableWriter):
+            raise InvalidError("this connection is read-only. Write through the one that is not.")
+        return self.hot
 
     def pin(self, time: int | None = None) -> "Pinned":
         return Pinned(self, self.hot.pin() if time is None else self.hot.pin_at(time))
@@ -80,22 +93,49 @@ class Pinned:
             lambda: f"0 lake files, {count(self.view.ledger.rows, 'row')} from the state and log",
         )
 
+    def lookup(self, keys: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        """The rows of keys or key prefixes. Those of expired partitions come from the lake."""
+        table, expired = self.definition, list(self.view.ledger.expired.values())
+        cold = keys.filter(among(keys, partition_values(table, expired))) if expired else ()
+        if not len(cold):
+            return self.view.lookup_many(keys)
+        known = {n: Domain(frozenset(cold[n].drop_null().to_pylist())) for n in cold.schema.names}
+        known = {n: d for n, d in known.items() if table.column(n).type.root in _PRUNABLE}
+        in_lake = self.expired_rows(set(partitions_of(table, cold)), known)
+        rows = pa.concat_batches(
+            [*self.view.lookup_many(keys), *(batch.filter(among(batch, cold)) for batch in in_lake)]
+        )
+        if keys.num_columns < len(table.primary_key):
+            return iter([rows])
+        found = match(keys, rows.select(keys.schema.names))
+        return iter([rows.take(found[found >= 0])])
+
+    def expired_rows(
+        self, partitions: Collection[Partition], known: Constraints
+    ) -> Iterator[pa.RecordBatch]:
+        """All their rows are in the snapshot, since they were tiered before they expired."""
+        if self.snapshot is None:
+            return iter(())
+        with lake_errors(self.table.lake):
+            files = [f for f in self.table.lake.files(self.snapshot) if f.bucket[0] in partitions]
+            hidden = self.table.keeper.hidden.load(self.snapshot)
+        return self.table.scanner.scan(files, hidden, self.definition.schema, known).batches()
+
     def _looked_up(self, keys: pa.RecordBatch, schema: pa.Schema) -> Scan:
         return Scan(
             schema,
-            lambda: (conform(batch, schema) for batch in self.view.lookup_many(keys)),
+            lambda: (conform(batch, schema) for batch in self.lookup(keys)),
             lambda: f"lookup of {count(keys.num_rows, 'key')} in the state",
         )
 
     def _merged_rows(self, snapshot: Snapshot, schema: pa.Schema, known: Constraints) -> Scan:
         with lake_errors(self.table.lake):
             tail = self.table.tails.between(snapshot, self.view)
-        cold = scan_files(self.table.lake, tail.files, tail.hidden, schema, known)
+        cold = self.table.scanner.scan(tail.files, tail.hidden, schema, known)
 
         def batches() -> Iterator[pa.RecordBatch]:
             yield from cold.batches()
-            for batch, _ in tail.rows.scan(self._env.settings, is_visible, schema.names):
-                yield conform(batch, schema)
+            yield from tail.scan(schema, self._env.settings)
 
         return Scan(schema, batches, lambda: _both(snapshot, cold, tail.changes))
 
@@ -124,7 +164,7 @@ class Pinned:
         if self.definition.partition_key:
             dropped = {partition for record in tail() for partition in dropped_in(record)}
             files = [file for file in files if file.bucket[0] not in dropped]
-        cold = scan_files(self.table.lake, files, {}, schema, known)
+        cold = self.table.scanner.scan(files, {}, schema, known)
 
         def batches() -> Iterator[pa.RecordBatch]:
             yield from cold.batches()

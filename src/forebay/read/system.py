@@ -15,7 +15,6 @@ from forebay.lake.format import Snapshot
 from forebay.lake.keeper import lake_errors
 from forebay.merge.plan import CONFLICT_COLUMNS, LINEAGE_COLUMNS, SOURCE, TIME
 from forebay.merge.records import KIND_NAMES
-from forebay.read.lake_scan import scan_files
 from forebay.read.pinned import Pinned
 from forebay.read.scan import Constraints, Scan, count
 from forebay.state.tree import not_deleted
@@ -74,7 +73,7 @@ def _lake(pinned: Pinned, snapshot: Snapshot | None, schema: pa.Schema, known: C
     with lake_errors(lake):
         files = lake.files(snapshot) if snapshot else []
         hidden = pinned.table.keeper.hidden.load(snapshot) if snapshot else {}
-    return scan_files(lake, files, hidden, schema, known)
+    return pinned.table.scanner.scan(files, hidden, schema, known)
 
 
 def _listing(fields: Mapping[str, pa.DataType], rows: list[tuple[object, ...]]) -> Scan:

@@ -1,12 +1,14 @@
 """The log after a key table's lake snapshot: each key's newest row, and the lake rows it hides."""
 
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import pyarrow as pa
 
 from forebay.catalog.values import conform
+from forebay.fs import Settings
 from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import DELETE, UPDATE_AFTER
 from forebay.lake.format import Bucket, Hidden, LakeFile, Snapshot
@@ -16,6 +18,7 @@ from forebay.lake.tiering import buckets_in
 from forebay.log import LogReader
 from forebay.state import Layout, Tree
 from forebay.table import View
+from forebay.table.view import is_visible
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,9 @@ class Tail:
     rows: Tree
     position: int
     changes: int = 0
+
+    def scan(self, schema: pa.Schema, settings: Settings) -> Iterator[pa.RecordBatch]:
+        return (conform(b, schema) for b, _ in self.rows.scan(settings, is_visible, schema.names))
 
     def extended(self, keeper: LakeKeeper, log: LogReader, view: View) -> Self:
         rows, hidden, changes, lake = self.rows, dict(self.hidden), self.changes, keeper.lake

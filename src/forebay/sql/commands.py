@@ -12,8 +12,8 @@ from forebay.read import OpenTable
 from forebay.read.scan import count
 from forebay.sql.session import RUNTIME_MODE, SOURCE, TIME_ZONE, Output, Session
 from forebay.sql.words import Words
+from forebay.table.erasure import purge_conflicts
 from forebay.table.keys import to_keys
-from forebay.table.partitions import purge_conflicts
 from forebay.warehouse.upkeep import expire
 
 _SETTINGS = (RUNTIME_MODE, SOURCE, TIME_ZONE)

@@ -9,7 +9,7 @@ from forebay.catalog.types import DataType, Field
 from forebay.errors import InvalidError
 from forebay.sql.session import Session
 from forebay.sql.words import Words
-from forebay.table.partitions import add_partition, drop_partitions
+from forebay.warehouse.partitions import add_partition, drop_partitions
 
 _SYNONYMS = {
     "INTEGER": "INT",
@@ -149,7 +149,7 @@ def alter(session: Session, words: Words) -> None:
         values = words.pairs(words.name, words.value)
         words.end()
         change = add_partition if action == "ADD" else drop_partitions
-        change(session.warehouse.writer(table), values, session.zone, quiet)
+        change(session.warehouse.open(table), values, session.zone, quiet)
     elif action == "ADD":
         columns = _added_columns(words)
         session.warehouse.alter_table(

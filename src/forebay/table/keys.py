@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from forebay.catalog.cast import cast
 from forebay.catalog.definition import Definition
 from forebay.catalog.values import from_python, one_nan
 from forebay.errors import InvalidError
+from forebay.kernels import Flags, Positions
+from forebay.table.routing import group
 
 
 def to_keys(table: Definition, keys: Any, *, zone: str, prefixes: bool = False) -> pa.RecordBatch:
@@ -57,3 +60,15 @@ def _key_columns(keys: Any, shapes: list[tuple[str, ...]]) -> Mapping[str, Any]:
         if all(len(row) == len(shape) for row in rows):
             return dict(zip(shape, zip(*rows, strict=True), strict=True))
     return {}
+
+
+def match(batch: pa.RecordBatch, wanted: pa.RecordBatch) -> Positions:
+    """For each row, the first row of `wanted` with the same values in its columns, or else -1."""
+    names = wanted.schema.names
+    value_of, first = group(pa.concat_batches([wanted, batch.select(names)]), names)
+    found = first[value_of[wanted.num_rows :]]
+    return np.where(found < wanted.num_rows, found, np.int32(-1))
+
+
+def among(batch: pa.RecordBatch, wanted: pa.RecordBatch) -> Flags:
+    return match(batch, wanted) >= 0

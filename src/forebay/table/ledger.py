@@ -41,6 +41,7 @@ class Ledger:
     records: int = 0
     buckets: Mapping[tuple[int, int], tuple[int, int]] = field(default_factory=dict)  # offset, rows
     partitions: Mapping[int, Partition] = field(default_factory=dict)
+    expired: Mapping[int, Partition] = field(default_factory=dict)  # those only in the lake
     last_partition: int = 0  # ids are never reused; a table without partitions uses 0
     writers: Mapping[str, int] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)
@@ -54,13 +55,28 @@ class Ledger:
         if created := notes.get("created"):
             partitions = {**partitions, **{id_: tuple(values) for id_, values in created}}
             last = max(last, *(id_ for id_, _ in created))
-        if dropped := dict(notes.get("dropped", ())):
-            partitions = {id_: values for id_, values in partitions.items() if id_ not in dropped}
-            buckets = {key: value for key, value in buckets.items() if key[0] not in dropped}
+        expired = self.expired
+        if gone := dict(notes.get("dropped") or notes.get("expired", ())):
+            partitions = {id_: values for id_, values in partitions.items() if id_ not in gone}
+            emptied = {key: (end, 0) for key, (end, _) in buckets.items() if key[0] in gone}
+            buckets = {key: value for key, value in buckets.items() if key not in emptied}
+            buckets |= (
+                emptied if "expired" in notes else {}
+            )  # their offsets go on if they are dropped
+            expired = {id_: values for id_, values in expired.items() if id_ not in gone}
+            expired |= {id_: tuple(values) for id_, values in notes.get("expired", ())}
         writers = {**self.writers, **notes["writers"]} if "writers" in notes else self.writers
         counters = notes.get("counters", self.counters)
         return type(self)(
-            end, notes["time"], self.records + 1, buckets, partitions, last, writers, counters
+            end,
+            notes["time"],
+            self.records + 1,
+            buckets,
+            partitions,
+            expired,
+            last,
+            writers,
+            counters,
         )
 
     def weight_since(self, earlier: Self) -> int:
@@ -72,6 +88,12 @@ class Ledger:
     def partition_ids(self) -> dict[Partition, int]:
         return {values: id_ for id_, values in self.partitions.items()}
 
+    def id_of(self, partition: Partition) -> int | None:
+        if not partition:
+            return 0
+        expired = (id_ for id_, values in self.expired.items() if values == partition)
+        return self.partition_ids.get(partition) or next(expired, None)
+
     def holds(self, partition: int) -> bool:
         return partition == 0 or partition in self.partitions
 
@@ -82,10 +104,14 @@ class Ledger:
     def to_json(self) -> dict[str, Any]:
         plain = {name: getattr(self, name) for name in self.__dataclass_fields__}
         buckets = [[*key, *value] for key, value in self.buckets.items()]
-        return {**plain, "buckets": buckets, "partitions": list(self.partitions.items())}
+        listed = {name: list(plain[name].items()) for name in ("partitions", "expired")}
+        return {**plain, "buckets": buckets, **listed}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         buckets = {(p, bucket): (offset, rows) for p, bucket, offset, rows in data["buckets"]}
-        partitions = {id_: tuple(values) for id_, values in data["partitions"]}
-        return cls(**{**data, "buckets": buckets, "partitions": partitions})
+        partitions = {
+            name: {id_: tuple(values) for id_, values in data[name]}
+            for name in ("partitions", "expired")
+        }
+        return cls(**{**data, "buckets": buckets, **partitions})

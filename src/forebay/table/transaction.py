@@ -1,17 +1,17 @@
 """One commit in the making. Until it is finished, only its own view holds its rows."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
 from forebay.errors import InvalidError
 from forebay.fs import Environment
-from forebay.kernels import Flags, Positions, TooLarge
+from forebay.kernels import Positions, TooLarge
 from forebay.kernels.arrays import all_of_kind
 from forebay.kernels.changes import DELETE, INSERT
 from forebay.kernels.parallel import together
@@ -20,8 +20,9 @@ from forebay.merge import Merged, Records, merge
 from forebay.merge.plan import KIND
 from forebay.state import Run, Tree, runs_to_merge
 from forebay.state.tree import keep_all, not_deleted
+from forebay.table.keys import among
 from forebay.table.ledger import Partition, Span
-from forebay.table.routing import Routes, route
+from forebay.table.routing import Routes, partition_name, partition_values, route
 from forebay.table.view import View, is_visible
 
 
@@ -45,6 +46,7 @@ class Transaction:
         table = self.view.plan.table
         try:
             routes = route(table, records.batch, self.view.ledger.records)
+            self._check_new({partition for partition, _ in routes.targets})
             merged = (
                 self._merge(records, routes) if table.primary_key else _appended(records, routes)
             )
@@ -81,7 +83,7 @@ class Transaction:
         created: dict[Partition, int] = {}
         spans = []
         for (partition, bucket), size, growth in zip(routes.targets, sizes, growths, strict=True):
-            id_ = ledger.partition_ids.get(partition) if partition else 0
+            id_ = ledger.id_of(partition)
             if id_ is None and (size or extras):
                 id_ = created.setdefault(partition, ledger.last_partition + len(created) + 1)
             if id_ is not None and size:
@@ -99,23 +101,49 @@ class Transaction:
         """Add bookkeeping to the commit's last record."""
         self._closing_notes |= notes
 
-    def drop_partitions(
-        self, ids: Collection[int], holds: Callable[[pa.RecordBatch], Flags]
-    ) -> None:
-        """Forget partitions. Of a key table, every row that `holds` finds is deleted first."""
-        for name, tree in self.view.trees.items():
-            blocks = tree.scan(self._env.settings, lambda batch: holds(batch) & not_deleted(batch))
-            self.erase(name, (batch for batch, _ in blocks))
-        self.note(dropped=[(id_, self.view.ledger.partitions[id_]) for id_ in ids])
+    def create_partitions(self, partitions: Iterable[Partition]) -> None:
+        ledger = self.view.ledger
+        if new := [each for each in partitions if each not in ledger.partition_ids]:
+            self._check_new(new)
+            self.note(created=list(enumerate(new, ledger.last_partition + 1)))
 
-    def erase(self, tree: str, batches: Iterable[pa.RecordBatch]) -> None:
+    def _check_new(self, partitions: Iterable[Partition]) -> None:
+        table, ledger = self.view.plan.table, self.view.ledger
+        auto = table.storage.auto_partition
+        for partition in (each for each in partitions if each and each not in ledger.partition_ids):
+            name = f"partition {partition_name(table, partition)} of '{table}'"
+            if auto and not auto.is_well_formed(partition):
+                raise InvalidError(
+                    f"{name} must be named for its time, like {auto.value(self.time)}."
+                )
+            if partition in ledger.expired.values() or (
+                auto and auto.is_past_retention(partition, self.time)
+            ):
+                raise InvalidError(
+                    f"{name} is past 'table.auto-partition.num-retention' and takes no writes. "
+                    "Leave its rows out, or write them to another table."
+                )
+
+    def remove_partitions(
+        self, partitions: Mapping[int, Partition], how: Literal["dropped", "expired"]
+    ) -> None:
+        """Empty the state of them. The rows of a dropped one are logged as deleted."""
+        if not partitions:
+            return
+        values = partition_values(self.view.plan.table, list(partitions.values()))
+        for name, tree in self._base.trees.items():
+            blocks = tree.scan(self._env.settings, lambda b: among(b, values) & not_deleted(b))
+            self.erase(name, (batch for batch, _ in blocks), logged=how == "dropped")
+        self.note(**{how: list(partitions.items())})
+
+    def erase(self, tree: str, batches: Iterable[pa.RecordBatch], logged: bool = True) -> None:
         """Remove stored rows from one tree, whatever the merge engine thinks of deletes."""
         plan, key = self.view.plan, self.view.trees[tree].layout.key
         for batch in batches:
             self._release()
             kinds = all_of_kind(DELETE, batch.num_rows)
             tombstones = batch.select(key).add_column(0, batch.field(0), kinds)
-            gone = batch.filter(is_visible(batch)) if tree == "rows" else plan.blank[:0]
+            gone = batch.filter(is_visible(batch)) if tree == "rows" and logged else plan.blank[:0]
             gone = gone.select(plan.change_schema.names)
             gone = gone.set_column(0, gone.field(0), kinds[: gone.num_rows])
             routes = route(plan.table, gone)

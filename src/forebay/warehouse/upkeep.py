@@ -15,7 +15,7 @@ from forebay.errors import Error
 from forebay.fs import Environment
 from forebay.fs.formats import decode_document, encode_document
 from forebay.read import OpenTable
-from forebay.table import TableWriter
+from forebay.warehouse.partitions import auto_partition
 
 Tables: TypeAlias = Callable[[], Iterable[OpenTable]]
 
@@ -50,7 +50,7 @@ class Upkeep:
         while self._woken.wait() and not self._stopped.is_set():
             self._woken.clear()
             for table in self._tables():
-                self._attempt(table, "state", _writer(table).maintain)
+                self._attempt(table, "state", table.writer.maintain)
 
     def _lake_loop(self) -> None:
         pause = 0
@@ -65,7 +65,7 @@ class Upkeep:
     def run_due(self) -> None:
         """One pass of all work that is due, on the caller's thread."""
         for table in self._tables():
-            self._attempt(table, "state", _writer(table).maintain)
+            self._attempt(table, "state", table.writer.maintain)
             self._tend_lake(table)
 
     def finish(self) -> None:
@@ -77,7 +77,7 @@ class Upkeep:
                 thread.join()
         self._schedules.clear()
         for table in self._tables():
-            self._attempt(table, "state", _writer(table).settle)
+            self._attempt(table, "state", table.writer.settle)
             self._tend_lake(table)
 
     def _tend_lake(self, table: OpenTable) -> None:
@@ -89,6 +89,7 @@ class Upkeep:
         def tend() -> None:
             if table.definition.storage.lake_enabled:
                 _tier_if_due(table, schedule, now)
+            auto_partition(table, now)
             if now >= schedule.expiry:
                 expire(table, snapshots=table.definition.storage.auto_expiry)
                 schedule.expiry = now + min(
@@ -131,11 +132,6 @@ def last_error(table: OpenTable) -> str | None:
     return None
 
 
-def _writer(table: OpenTable) -> TableWriter:
-    assert isinstance(table.hot, TableWriter)
-    return table.hot
-
-
 def _tier_if_due(table: OpenTable, schedule: _Schedule, now: int) -> None:
     position = table.hot.pin().position
     if position == schedule.checked:
@@ -157,4 +153,4 @@ def expire(table: OpenTable, *, snapshots: bool) -> None:
         if table.keeper.retired:
             return
         has_lake = table.definition.storage.lake_enabled
-        _writer(table).expire(table.keeper.expire(remove=snapshots) if has_lake else None)
+        table.writer.expire(table.keeper.expire(remove=snapshots) if has_lake else None)

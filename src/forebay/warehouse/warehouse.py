@@ -17,10 +17,13 @@ from forebay.fs import Environment
 from forebay.fs.formats import damaged, decode_document, disk_errors, encode_document
 from forebay.lake.format import Lake
 from forebay.lake.keeper import lake_errors
+from forebay.lake.options import check_used, in_effect, remembered
 from forebay.lake.root import LakeRoot
 from forebay.merge import compile_plan
 from forebay.read import OpenTable
+from forebay.read.cache import ColumnCache
 from forebay.table import TableReader, TableWriter
+from forebay.warehouse.partitions import auto_partition
 from forebay.warehouse.upkeep import Upkeep
 
 
@@ -34,11 +37,13 @@ class Warehouse:
         lake_options: Mapping[str, str] | None = None,
     ) -> None:
         self._lake_options = dict(lake_options or {})
+        self._last_root: LakeRoot | None = None
         self.folder, self.env, self.read_only = folder, env, read_only
         self._lock = threading.RLock()  # guards the catalog and the open tables, and is innermost
         self._ddl_lock = threading.RLock()
         self._tables: dict[int, OpenTable] = {}
         self._catalog, self._catalog_bytes = Catalog(lake=lake), b""
+        self._cache = ColumnCache(env.settings.cache_bytes)
         self._closed = False
         self.upkeep = Upkeep(env, self.kept_tables)
         with disk_errors(f"open the warehouse {folder}"), ExitStack() as undo:
@@ -46,8 +51,12 @@ class Warehouse:
                 self._load()
             else:
                 self._open_for_writing(undo)
+            check_used(lake or self._catalog.lake, self._lake_options)
             if lake is not None and lake != self._catalog.lake:
                 self._move_lake(lake)
+            options = remembered(self._lake_root.options)
+            if not read_only and options != self._catalog.lake_options:
+                self._save(replace(self._catalog, lake_options=options))
             self._resources = undo.pop_all()
         if not read_only and env.settings.background:
             self.upkeep.start()
@@ -80,7 +89,11 @@ class Warehouse:
     @property
     def _lake_root(self) -> LakeRoot:
         location = self._catalog.lake or str(self.folder / "lake")
-        return LakeRoot(self.env, self.folder, location, self._lake_options)
+        options = in_effect(self._catalog.lake_options, self._lake_options)
+        root = LakeRoot(self.env, self.folder, location, options)
+        if self._last_root is None or root != self._last_root:  # else keep its connections
+            self._last_root = root
+        return self._last_root
 
     def _load(self) -> None:
         path = self.folder / "catalog"
@@ -133,23 +146,22 @@ class Warehouse:
                     if self.read_only
                     else TableWriter(*arguments, self.upkeep.wake)
                 )
-            self._tables[table.id] = OpenTable(hot, self._lake_of(current))
+            self._tables[table.id] = OpenTable(hot, self._lake_of(current), self._cache)
             return self._tables[table.id]
 
     def writer(self, table: Definition) -> TableWriter:
         self.check_writable()
-        hot = self.open(table).hot
-        assert isinstance(hot, TableWriter)
-        return hot
+        return self.open(table).writer
 
     def check_writable(self) -> None:
         if self.read_only:
             raise InvalidError("this connection is read-only. Write through the one that is not.")
 
     def kept_tables(self) -> Iterator[OpenTable]:
-        """Those that may have work due: the open ones, and those with a lake or a TTL to mind."""
+        """Those that may have work due: open ones, and those with a lake or timed partitions."""
         for table in self._catalog.tables.values():
-            if table.id in self._tables or table.storage.lake_enabled:
+            storage = table.storage
+            if table.id in self._tables or storage.lake_enabled or storage.auto_partition:
                 with suppress(Error):  # whoever uses the table will be told
                     yield self.open(table)
 
@@ -193,7 +205,7 @@ class Warehouse:
             self._check_lake_is_free(table)
             TableWriter.create(self.env, self._folder_of(table))
             self._save(self._catalog.with_table(table))
-            self._prepare_lake(table)
+            self._prepare(table)
 
     def alter_table(self, table: Definition, change: Callable[[Definition], Definition]) -> None:
         with self._changing():
@@ -207,11 +219,16 @@ class Warehouse:
                 )
             self._check_lake_is_free(table)
             with opened.keeper.lock:
+                if writer.pin().ledger.expired and not table.storage.lake_enabled:
+                    raise InvalidError(
+                        f"table '{table}' has expired partitions, whose rows are only in its lake. "
+                        "Drop them before turning the lake off."
+                    )
                 writer.alter(plan, lambda: self._save(self._catalog.with_table(table)))
                 opened.keeper.retire()
                 with self._lock:
-                    self._tables[table.id] = OpenTable(writer, self._lake_of(table))
-            self._prepare_lake(table)
+                    self._tables[table.id] = OpenTable(writer, self._lake_of(table), self._cache)
+            self._prepare(table)
 
     def _check_lake_is_free(self, table: Definition) -> None:
         lake = self._lake_of(table)
@@ -222,11 +239,13 @@ class Warehouse:
                     "choose another table name."
                 )
 
-    def _prepare_lake(self, table: Definition) -> None:
-        """Let other engines see the table at once. If this fails, tiering does it."""
-        if table.storage.lake_enabled:
-            with suppress(Error):
+    def _prepare(self, table: Definition) -> None:
+        """Make the lake table and timed partitions at once. If this fails, upkeep makes them."""
+        with suppress(Error):
+            if table.storage.lake_enabled:
                 self.open(table).keeper.prepare()
+            if table.storage.auto_partition:
+                auto_partition(self.open(table), self.env.now())
 
     def drop_table(self, table: Definition) -> None:
         with self._changing() as catalog:

@@ -6,11 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import engines, read, report, write
+from benchmarks import engines, read, report, upkeep, write
 from benchmarks.answers import WrongAnswerError
 from benchmarks.runner import Run
 
-SUITES = {"write": write, "engines": engines, "read": read}
+SUITES = {"write": write, "engines": engines, "read": read, "upkeep": upkeep}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -142,7 +142,9 @@ class Query:
             for name, (_, stream) in self._streams.items():
                 cursor.register(name, stream)
             reader = cursor.sql(sql, params=self._used or None).to_arrow_reader(_BATCH_ROWS)
-            yield pa.RecordBatch.from_pylist([], reader.schema)
+            yield pa.record_batch(
+                [pa.nulls(0, each) for each in reader.schema.types], reader.schema
+            )
             yield from reader
 
     @contextmanager

@@ -48,6 +48,7 @@ class Memtable:
         refs, _ = self.index.with_prefix(self.layout.blank, hashes, self.size)
         return [pa.record_batch(refs.gather(self.layout.columns), self.layout.schema)]
 
+    @cached_property
     def in_hash_order(self) -> "SortedMemtable":
         return SortedMemtable(self)
 
@@ -56,18 +57,11 @@ class SortedMemtable:
     """A memtable that can be read like a run."""
 
     def __init__(self, memtable: Memtable) -> None:
-        self._memtable = memtable
         refs, hashes = memtable.index.newest(memtable.layout.blank, memtable.size)
         order = _hash_order(hashes)
         self._refs, self._hashes = refs.select(order), hashes[order]
-
-    @cached_property
-    def bytes(self) -> int:
-        return self._memtable.bytes * len(self._hashes) // max(self._memtable.size, 1)
-
-    @property
-    def size(self) -> int:
-        return len(self._hashes)
+        self.size = len(hashes)
+        self.bytes = memtable.bytes * self.size // max(memtable.size, 1)
 
     def between(
         self, low: int, high: int, columns: Sequence[int]

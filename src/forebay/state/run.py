@@ -98,6 +98,7 @@ class Run:
             found.append(batch.take(rows))
         return found
 
+    @property
     def in_hash_order(self) -> Self:
         return self
 

@@ -94,7 +94,7 @@ class Tree:
         wanted = {schema.names[0], *self.layout.key, *(schema.names if names is None else names)}
         columns = [at for at, name in enumerate(schema.names) if name in wanted]
         schema = pa.schema([schema.field(at) for at in columns])
-        sources = [layer.in_hash_order() for layer in reversed(self.layers)]
+        sources = [layer.in_hash_order for layer in reversed(self.layers)]
         rows, size = sum(each.size for each in sources), sum(each.bytes for each in sources)
         # Hashes are even, so equal spans of them hold about as many rows.
         steps = max(rows // settings.block_rows, size // settings.block_bytes) + 1

@@ -20,7 +20,7 @@ from benchmarks.runner import Run
 from benchmarks.tables import create_table
 from benchmarks.workloads import SCHEMA, rows_for, scaled
 
-LAKE_FORMATS = ["paimon"]
+LAKE_FORMATS = ["paimon", "iceberg"]
 KEYS = {"primary-key": "id", "log": None}
 NAMES = list(KEYS)
 LAKE_ROWS = 10_000_000

@@ -12,6 +12,7 @@ from forebay.catalog.definition import Definition
 from forebay.catalog.values import conform
 from forebay.errors import InvalidError
 from forebay.fs.formats import disk_errors
+from forebay.lake.keeper import lake_errors
 from forebay.read import OpenTable, Pinned
 from forebay.sql.session import Output
 from forebay.table import View
@@ -141,5 +142,7 @@ class Table:
 
     @property
     def lake_location(self) -> str:
-        """The folder of the Paimon table."""
-        return self._open().require_lake().lake.store.location
+        """The folder of the Paimon table, or the current metadata file of the Iceberg table."""
+        lake = self._open().require_lake().lake
+        with lake_errors(lake):
+            return lake.location()

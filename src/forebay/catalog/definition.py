@@ -20,11 +20,16 @@ COMMIT_TIMESTAMP = "_commit_timestamp"
 MAX_COLUMNS = 4096
 MAX_KEY_COLUMNS = 32
 MAX_BUCKETS = 4096
-LAKE_FORMATS = ("paimon",)
+LAKE_FORMATS = ("paimon", "iceberg")
 
 _RESERVED = {CHANGE_TYPE, LOG_OFFSET, COMMIT_TIMESTAMP, "__bucket", "__offset", "__timestamp"}
 _RESERVED |= {"_sequence_number", "_value_kind"}  # Paimon's, as is the prefix `_key_`
 _MINUTE, _HOUR, _DAY = 60_000, 3_600_000, 86_400_000
+
+
+def _has_nanoseconds(type_: types.DataType) -> bool:
+    finer = type_.root in types.TIMESTAMPS and type_.size > 6
+    return finer or any(_has_nanoseconds(field.type) for field in type_.fields)
 
 
 @dataclass(frozen=True)
@@ -112,7 +117,8 @@ class Definition:
     def storage(self) -> Storage:
         options = Options(self.options)
         lake = options.flag("table.datalake.enabled")
-        buckets, bucket_key = self._buckets(options)
+        lake_format = options.choice("table.datalake.format", LAKE_FORMATS, "paimon")
+        buckets, bucket_key = self._buckets(options, lake_format)
 
         def duration(key: str, default: Any) -> Any:
             value = options.duration(key)
@@ -124,7 +130,7 @@ class Definition:
             buckets,
             bucket_key,
             lake,
-            options.choice("table.datalake.format", LAKE_FORMATS, "paimon"),
+            lake_format,
             duration("table.datalake.freshness", 3 * _MINUTE),
             options.flag("table.datalake.auto-compaction", True),
             options.flag("table.datalake.auto-expire-snapshot", True),
@@ -134,7 +140,7 @@ class Definition:
             read_auto_partition(options, [self.column(name) for name in self.partition_key]),
         )
 
-    def _buckets(self, options: Options) -> tuple[int, tuple[str, ...]]:
+    def _buckets(self, options: Options, lake_format: str) -> tuple[int, tuple[str, ...]]:
         for fluss, paimon in (("bucket.num", "bucket"), ("bucket.key", "bucket-key")):
             if fluss in self.options and paimon in self.options:
                 raise InvalidError(f"'{fluss}' and '{paimon}' mean the same. Keep one of them.")
@@ -154,7 +160,8 @@ class Definition:
                     f"'{option}' names '{name}', but a bucket key must lie within the primary key "
                     "and hold no partition column."
                 )
-        return max(count or 1, 1), key or self.trimmed_key
+        default = self.trimmed_key[:1] if lake_format == "iceberg" else self.trimmed_key
+        return max(count or 1, 1), key or default
 
     def checked(self) -> Self:
         """The definition as it is stored: valid, and with NOT NULL on key and partition columns."""
@@ -182,6 +189,8 @@ class Definition:
         result = replace(
             self, columns=columns, primary_key=key, partition_key=partition_key, widths=widths
         )
+        if result.storage.lake_format == "iceberg":
+            result._check_for_iceberg()
         return replace(result, has_had_lake=result.storage.lake_enabled or self.has_had_lake)
 
     def _check_columns(self) -> None:
@@ -203,6 +212,22 @@ class Definition:
             if column.type.root in types.NESTED:
                 raise InvalidError(
                     f"column '{column.name}' is {column.type}, but {role} takes only scalars."
+                )
+
+    def _check_for_iceberg(self) -> None:
+        key = [self.column(name) for name in self.storage.bucket_key]
+        if len(key) > 1:
+            raise InvalidError("Iceberg buckets by one column. Name only one as the bucket key.")
+        if key and self.storage.buckets > 1 and key[0].type.root in {"BOOLEAN", *types.FLOATS}:
+            raise InvalidError(
+                f"Iceberg cannot bucket by column '{key[0].name}', which is {key[0].type.root}. "
+                "Choose another bucket key, or one bucket."
+            )
+        for column in self.columns:
+            if _has_nanoseconds(column.type):
+                raise InvalidError(
+                    f"column '{column.name}' is {column.type}, but Iceberg stores timestamps only "
+                    "to the microsecond. Use a precision of at most 6."
                 )
 
     def to_json(self) -> dict[str, Any]:

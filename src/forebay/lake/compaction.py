@@ -10,6 +10,7 @@ from forebay.catalog.order import sort_order
 from forebay.lake.draft import Draft
 from forebay.lake.format import LakeFile, by_bucket
 from forebay.lake.hidden import is_tombstone, key_layout, unhidden
+from forebay.lake.parquet import file_sized
 from forebay.merge.plan import KIND
 from forebay.state import runs_to_merge
 from forebay.state.layout import last_of_each
@@ -24,6 +25,10 @@ def compact(draft: Draft, *, fully: bool) -> bool:
         while count := _pick(draft, runs := by_bucket(draft.files[bucket]).get(bucket, []), fully):
             chosen, everything = runs[:count], count == len(runs)
             if draft.lake.table.primary_key:
+                if unsorted := [run[0] for run in chosen if not run[0].in_key_order]:
+                    _sort(draft, unsorted)
+                    rewritten = True
+                    continue
                 # A tombstone is needed only while an older run may hold its key.
                 inputs = [_read(draft, _in_key_order(draft, r), not everything) for r in chosen]
                 batches = _merge_sorted(draft, inputs[::-1])
@@ -50,6 +55,17 @@ def _pick(draft: Draft, runs: list[list[LakeFile]], fully: bool) -> int:
     else:
         count = len(sizes) if len(sizes) > 2 and hidden * 2 > sum(sizes) else runs_to_merge(sizes)
     return min(count, _MAX_FAN_IN)
+
+
+def _sort(draft: Draft, files: list[LakeFile]) -> None:
+    """Rewrite another engine's files as sorted runs, each small enough for memory."""
+    key, settings = draft.lake.table.trimmed_key, draft.lake.env.settings
+    for file in files:
+        for rows in file_sized(_read(draft, [file], False), settings):
+            batch = pa.concat_batches(rows.to_batches())
+            order = sort_order((batch[name], False) for name in key)
+            draft.add_run(file.bucket, [batch.take(order)], file.sequence)
+    draft.remove(files)
 
 
 def _in_key_order(draft: Draft, run: list[LakeFile]) -> list[LakeFile]:

@@ -29,11 +29,13 @@ class Draft:
         *,
         only: bool = False,
     ) -> None:
-        """Write a bucket's newest run, and hide its tombstones."""
+        """Write a bucket's newest run, and hide its tombstones or leave them out."""
         tombstones = [np.zeros(0, np.bool_)]
 
         def watched() -> Iterator[pa.RecordBatch]:
             for batch in batches:
+                if not self.lake.merges_by_key and (dead := is_tombstone(batch.column(0))).any():
+                    batch = batch.filter(~dead)
                 tombstones.append(is_tombstone(batch.column(0)))
                 yield batch
 
@@ -49,13 +51,18 @@ class Draft:
             self.files[file.bucket].remove(file)
             self.hidden.pop(file.path, None)
 
+    def _all_files(self) -> list[LakeFile]:
+        return [file for files in self.files.values() for file in files]
+
     def commit(
         self, kind: Literal["APPEND", "COMPACT", "OVERWRITE"], progress: Progress
     ) -> Snapshot:
-        before = set(self._inherited)
-        after = [file for files in self.files.values() for file in files]
+        if not self.lake.merges_by_key:  # a file with no visible row then serves no reader
+            self.remove(f for f in self._all_files() if len(self.hidden.get(f.path, ())) == f.rows)
+        before, after = set(self._inherited), self._all_files()
         added, gone = [file for file in after if file not in before], before.difference(after)
         removed = [file for file in self._inherited if file in gone]
-        change = Change(kind, progress, self.lake.new_name(), added, removed, self.changelog)
-        self._store.save(change.token, self.hidden)
+        token = self.lake.new_name()
+        self._store.save(token, self.hidden)
+        change = Change(kind, progress, token, added, removed, self.changelog, self.hidden)
         return self.lake.commit(self.parent, change)

@@ -27,6 +27,7 @@ class LakeFile:
     run: str  # a run's files are sorted by key, and their keys do not overlap
     sequence: int  # rises with the age of the data: of two rows for one key, the higher stands
     entry: Any = field(compare=False, repr=False)  # the format's own record of the file
+    in_key_order: bool = True  # another engine's file may not be, and is then a run by itself
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,15 @@ class Change:
     added: Sequence[LakeFile]
     removed: Sequence[LakeFile] = ()
     changelog: Sequence[LakeFile] = ()
+    hidden: Hidden = field(default_factory=dict)  # of all files in the new snapshot
 
 
 class Lake(ABC):
     """Batches that go in or come out hold a change kind, and then the table's columns."""
+
+    # Whether the format's readers keep each key's newest row, and so need tombstones. If they do
+    # not, the format stores the hidden positions.
+    merges_by_key = True
 
     def __init__(self, env: Environment, store: Store, table: Definition) -> None:
         self.env, self.store, self.table = env, store, table
@@ -93,11 +99,11 @@ class Lake(ABC):
     ) -> list[LakeFile]:
         """Write one run. With `only`, the bucket will have no other."""
 
-    @abstractmethod
     def write_changelog(
         self, bucket: Bucket, batch: pa.RecordBatch, sequence: int
     ) -> list[LakeFile]:
-        """Write a key table's changes, for the format's own streaming readers."""
+        """Write a key table's changes for the format's own streaming readers, if it has any."""
+        return []
 
     @abstractmethod
     def commit(self, parent: Snapshot | None, change: Change) -> Snapshot:
@@ -110,6 +116,17 @@ class Lake(ABC):
     @abstractmethod
     def remove_orphans(self, before: int) -> None:
         """Remove the files that forebay wrote before a time and no snapshot needs."""
+
+    def deleted(self, snapshot: Snapshot) -> Hidden:
+        """The hidden positions that the format itself stores."""
+        return {}
+
+    def location(self) -> str:
+        """What another engine opens to read the table."""
+        return self.store.location
+
+    def destroy(self) -> None:
+        self.store.destroy()
 
     def latest(self) -> Snapshot | None:
         return next(self.snapshots(), None)

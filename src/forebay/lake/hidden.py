@@ -1,7 +1,7 @@
 """Which lake rows a reader must skip: those that newer rows supersede, and tombstones.
 
 With these positions a scan needs no merge. They are derived data, kept beside the log for each
-snapshot, and rebuilt from the lake's keys if they are missing.
+snapshot, and rebuilt from the lake's keys or delete files if they are missing.
 """
 
 import base64
@@ -78,10 +78,12 @@ def _may_hold(bounds: tuple[object, object] | None, values: pa.Array) -> bool:
     return bool(pc.any(inside).as_py())
 
 
-def rebuild(lake: Lake, files: list[LakeFile]) -> Hidden:
+def rebuild(lake: Lake, snapshot: Snapshot) -> Hidden:
+    if not lake.merges_by_key:
+        return lake.deleted(snapshot)
     hidden: dict[str, BitMap] = {}
     schema = key_layout(lake).schema.remove(0)
-    for runs in by_bucket(files).values():
+    for runs in by_bucket(lake.files(snapshot)).values():
         for age, run in enumerate(runs):
             older = [file for each in runs[age + 1 :] for file in each]
             for file in run:
@@ -113,7 +115,7 @@ class HiddenStore:
                     f: BitMap.deserialize(base64.b64decode(b)) for f, b in body.items()
                 }
             except (FileNotFoundError, CorruptionError):
-                hidden = rebuild(self._lake, self._lake.files(snapshot))
+                hidden = rebuild(self._lake, snapshot)
             self._last = last = snapshot.token, hidden
         return last[1]
 

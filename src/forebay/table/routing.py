@@ -54,10 +54,39 @@ def route(table: Definition, batch: pa.RecordBatch, turn: int = 0) -> Routes:
 
 
 def buckets_of(table: Definition, batch: pa.RecordBatch) -> np.ndarray:
-    encoded = binary_rows(Rows(batch.select(table.storage.bucket_key)))
-    hashes = murmur3(Rows(pa.record_batch([encoded], ["row"])), 0, 42)
-    buckets: np.ndarray = np.abs(hashes.astype(np.int64)) % table.storage.buckets
+    key = batch.select(table.storage.bucket_key)
+    if table.storage.lake_format == "iceberg":
+        hashes = _murmur3(_iceberg_bytes(key.column(0)), 0) & 0x7FFFFFFF
+    else:
+        hashes = np.abs(_murmur3(binary_rows(Rows(key)), 42))
+    buckets: np.ndarray = hashes % table.storage.buckets
     return buckets
+
+
+def _murmur3(values: pa.Array, seed: int) -> np.ndarray:
+    return murmur3(Rows(pa.record_batch([values], ["value"])), 0, seed).astype(np.int64)
+
+
+def _iceberg_bytes(column: pa.Array) -> pa.Array:
+    """What Iceberg hashes: integers, days and microseconds take eight bytes."""
+    if pa.types.is_decimal(column.type):
+        return _shortest_big_endian(column)
+    if pa.types.is_temporal(column.type):
+        ticks = column.view(pa.type_for_alias(f"int{column.type.bit_width}")).cast(pa.int64())
+        in_millis = getattr(column.type, "unit", None) == "ms"
+        return pa.array(ticks.to_numpy() * 1000) if in_millis else ticks
+    return column.cast(pa.int64()) if pa.types.is_integer(column.type) else column
+
+
+def _shortest_big_endian(decimals: pa.Array) -> pa.Array:
+    """Each unscaled value in two's complement, less the leading bytes that only repeat its sign."""
+    stored = np.frombuffer(decimals.buffers()[1], np.int8, 16 * len(decimals), 16 * decimals.offset)
+    digits = stored.reshape(-1, 16)[:, ::-1]
+    needed = np.ones(digits.shape, np.bool_)
+    needed[:, :-1] = np.logical_or.accumulate(digits[:, :-1] != digits[:, 1:] >> 7, axis=1)
+    offsets = np.concatenate([[0], np.cumsum(needed.sum(axis=1))]).astype(np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(digits[needed])]
+    return pa.Array.from_buffers(pa.binary(), len(decimals), buffers)
 
 
 def partitions_of(table: Definition, batch: pa.RecordBatch) -> list[Partition]:

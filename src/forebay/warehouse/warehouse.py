@@ -272,7 +272,7 @@ class Warehouse:
                 lake = self._lake_of(table)
                 with lake_errors(lake):
                     if table.has_had_lake and lake.is_ours():
-                        lake.store.destroy()
+                        lake.destroy()
             except (OSError, Error):
                 left.append(table)
         if len(left) < len(catalog.dropped):

@@ -1,0 +1,150 @@
+"""One table's entry in an Iceberg catalog. Swapping its metadata file there is the commit."""
+
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pyiceberg import exceptions
+from pyiceberg.catalog import Catalog, load_catalog
+from pyiceberg.catalog.sql import IcebergTables, SqlCatalog
+from pyiceberg.partitioning import PartitionSpec
+from pyiceberg.schema import Schema
+from pyiceberg.table import Table
+from pyiceberg.table.update import AssertTableUUID, TableRequirement, TableUpdate
+from sqlalchemy import URL, event
+from sqlalchemy.exc import ArgumentError
+
+from forebay.catalog.definition import Definition
+from forebay.errors import CorruptionError, Error, InvalidError, UnavailableError
+from forebay.fs import Files
+from forebay.lake.iceberg.io import StoreIO
+
+DEFAULT_NAME = "forebay"
+DEFAULT_FILE = "iceberg.db"
+
+_NAMING_OPTIONS = ("name", "type", "uri", "py-catalog-impl")
+_BAD_OPTIONS = (
+    ArgumentError,
+    ImportError,
+    ValueError,
+    exceptions.NoSuchPropertyException,
+    exceptions.NotInstalledError,
+)
+
+
+class _SqliteCatalog(SqlCatalog):
+    """The default catalog. Each query loads the table, so it parses a metadata file only once."""
+
+    def __init__(self, path: Path) -> None:
+        uri: Any = URL.create("sqlite", database=str(path))  # as text, it would need escaping
+        super().__init__(DEFAULT_NAME, uri=uri, init_catalog_tables="false")
+        self._last: Table | None = None
+        # Files are removed once a commit returns, so a power cut must not take it back.
+        self.engine.dispose()
+        event.listen(self.engine, "connect", lambda db, _: db.execute("PRAGMA synchronous=EXTRA"))
+
+    def _convert_orm_to_iceberg(self, orm_table: IcebergTables) -> Table:
+        last = self._last
+        if last is None or last.metadata_location != orm_table.metadata_location:
+            self._last = last = super()._convert_orm_to_iceberg(orm_table)
+        return last
+
+    @staticmethod
+    def empty() -> bytes:
+        """The file of a catalog without tables."""
+        with (
+            closing(SqlCatalog(DEFAULT_NAME, uri="sqlite://")) as catalog,
+            closing(catalog.engine.raw_connection()) as connection,
+        ):
+            return bytes(connection.serialize())
+
+
+class CatalogEntry:
+    def __init__(
+        self,
+        table: Definition,
+        io: StoreIO,
+        files: Files,
+        warehouse: Path,
+        options: Mapping[str, str],
+    ) -> None:
+        self._identifier = table.database, table.name
+        self._io, self._files, self._options = io, files, options
+        self._file = None if options.keys() & _NAMING_OPTIONS else warehouse / DEFAULT_FILE
+        self._lock = threading.Lock()
+        self._opened: Catalog | None = None
+
+    @contextmanager
+    def _catalog(self) -> Iterator[Catalog]:
+        """Each kind of catalog fails with errors of its own, which share no base."""
+        try:
+            with self._lock:
+                self._opened = self._opened or self._open()
+            yield self._opened
+        except (Error, OSError):
+            raise
+        except exceptions.CommitFailedException as error:
+            raise FileExistsError(f"another engine has committed meanwhile: {error}") from error
+        except (exceptions.ValidationError, UnicodeError) as error:
+            location = self._io.store.location
+            raise CorruptionError(f"the metadata in {location} is damaged: {error}") from error
+        except Exception as error:
+            reason = getattr(error, "orig", None) or error  # SQLAlchemy would add the statement
+            name = f"catalog {self._file}" if self._file else "catalog of `lake_options`"
+            raise UnavailableError(f"cannot use the Iceberg {name}: {reason}") from error
+
+    def _open(self) -> Catalog:
+        options = dict(self._options)
+        try:
+            name = options.pop("name", DEFAULT_NAME)
+            catalog = _SqliteCatalog(self._file) if self._file else load_catalog(name, **options)
+        except _BAD_OPTIONS as error:
+            raise InvalidError(f"`lake_options` name no usable Iceberg catalog: {error}") from error
+        catalog.properties = {**catalog.properties, **self._io.properties}
+        weakref.finalize(self, catalog.close)
+        return catalog
+
+    def _is_absent(self) -> bool:
+        """Connecting would create the file, which a reader must not do."""
+        return not self._opened and self._file is not None and not self._file.exists()
+
+    def load(self) -> Table | None:
+        if self._is_absent():
+            return None
+        with self._catalog() as catalog:
+            try:
+                return catalog.load_table(self._identifier)
+            except (exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
+                return None
+
+    def create(self, schema: Schema, spec: PartitionSpec, properties: dict[str, str]) -> Table:
+        if self._file and self._is_absent():
+            with suppress(FileExistsError):
+                self._files.put(self._file, [_SqliteCatalog.empty()], exclusive=True)
+        with self._catalog() as catalog:
+            catalog.create_namespace_if_not_exists(self._identifier[:1])
+            location = self._io.store.location
+            return catalog.create_table(
+                self._identifier, schema, location, spec, properties=properties
+            )
+
+    def commit(
+        self, table: Table, updates: Sequence[TableUpdate], *requirements: TableRequirement
+    ) -> None:
+        """Raise FileExistsError if a requirement no longer holds."""
+        same_table = AssertTableUUID(uuid=table.metadata.table_uuid)
+        with self._catalog() as catalog:
+            after = catalog.commit_table(table, (same_table, *requirements), tuple(updates))
+        listed = {entry.metadata_file for entry in after.metadata.metadata_log}
+        for entry in table.metadata.metadata_log:
+            if entry.metadata_file not in listed:
+                with suppress(OSError):  # it is then removed as an orphan
+                    self._io.delete(entry.metadata_file)
+
+    def drop(self) -> None:
+        if self.load():
+            with self._catalog() as catalog:
+                catalog.drop_table(self._identifier)

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +14,8 @@ from forebay.api.table import Table
 from forebay.errors import InvalidError
 from forebay.fs import Environment
 from forebay.fs.formats import disk_errors
+from forebay.lake.options import checked_options, checked_url
+from forebay.lake.s3 import require_botocore
 from forebay.sql.session import Session
 from forebay.warehouse import Warehouse
 from forebay.warehouse.status import status
@@ -24,20 +26,36 @@ def connect(
     *,
     read_only: bool = False,
     lake: str | os.PathLike[str] | None = None,
+    lake_options: Mapping[str, str] | None = None,
 ) -> "Connection":
     """Open the warehouse in a folder, which is made if it is absent.
 
     One connection may write to a warehouse, from any number of threads. Any number of
-    `read_only` ones, in any process, see each of its commits. `lake` is the folder for lake
-    tables, if not the warehouse's own, and is remembered.
+    `read_only` ones, in any process, see each of its commits.
+
+    `lake` is the folder or `s3://` URL for lake tables, if not the warehouse's own folder.
+    `lake_options` has pyiceberg's properties for S3 and for an Iceberg catalog. The warehouse
+    remembers both, except for credentials.
     """
-    lake_folder = None if lake is None else str(_folder(lake))
-    return Connection(Session(Warehouse(_folder(target), Environment(), read_only, lake_folder)))
+    location = None if lake is None else _lake_location(lake)
+    options = checked_options({} if lake_options is None else lake_options)
+    warehouse = Warehouse(_folder(target), Environment(), read_only, location, options)
+    return Connection(Session(warehouse))
+
+
+def _lake_location(lake: str | os.PathLike[str]) -> str:
+    if not isinstance(lake, str) or "://" not in lake:
+        return str(_folder(lake))
+    url = checked_url(lake)
+    require_botocore()
+    return url
 
 
 def _folder(target: str | os.PathLike[str]) -> Path:
     text = os.fspath(target) if isinstance(target, str | os.PathLike) else ""
-    if not text or "://" in text or "\0" in text:
+    if "://" in text or text.startswith("s3:/"):  # not quoted, as it may hold credentials
+        raise InvalidError("a URL is not a folder. Pass the path of a local one.")
+    if not text or "\0" in text:
         raise InvalidError(f"{target!r} is not a folder. Pass the path of a local one.")
     return Path(text).expanduser().absolute()
 

@@ -18,6 +18,7 @@ class Catalog:
     dropped: tuple[Definition, ...] = ()  # tables whose files may still have to be removed
     next_id: int = 1
     lake: str | None = None
+    lake_options: dict[str, str] = field(default_factory=dict)  # only those that are no secret
 
     @cached_property
     def _by_name(self) -> dict[tuple[str, str], Definition]:
@@ -60,13 +61,15 @@ class Catalog:
             "dropped": [table.to_json() for table in self.dropped],
             "next_id": self.next_id,
             "lake": self.lake,
+            "lake_options": self.lake_options,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         tables = {table.id: table for table in map(Definition.from_json, data["tables"])}
         dropped = tuple(map(Definition.from_json, data["dropped"]))
-        return cls(tuple(data["databases"]), tables, dropped, data["next_id"], data["lake"])
+        lake = data["lake"], data.get("lake_options", {})
+        return cls(tuple(data["databases"]), tables, dropped, data["next_id"], *lake)
 
 
 def check_name(name: str, kind: str) -> None:

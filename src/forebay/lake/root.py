@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from forebay.catalog.definition import Definition
+from forebay.errors import InvalidError
 from forebay.fs import Environment
 from forebay.lake.format import Lake
+from forebay.lake.options import is_s3
 from forebay.lake.paimon import PaimonLake
-from forebay.lake.store import Store
+from forebay.lake.s3 import S3Client, S3Store
+from forebay.lake.store import LocalStore, Store
 
 
 @dataclass(frozen=True)
@@ -18,9 +22,24 @@ class LakeRoot:
     location: str
     options: Mapping[str, str] = field(repr=False)  # they may hold credentials
 
+    @cached_property
+    def _s3(self) -> S3Client:
+        return S3Client(self.location.split("/")[2], self.options)
+
     def store(self, folder: str) -> Store:
-        return Store(self.env.files, Path(self.location) / folder)
+        if is_s3(self.location):
+            return S3Store(self.env, self._s3, f"{self.location}/{folder}".split("/", 3)[3])
+        return LocalStore(self.env.files, Path(self.location) / folder)
 
     def open(self, table: Definition) -> Lake:
         store = self.store(f"{table.storage.lake_format}/{table.database}.db/{table.name}")
-        return PaimonLake(self.env, store, table)
+        if table.storage.lake_format == "paimon":
+            return PaimonLake(self.env, store, table)
+        try:
+            from forebay.lake.iceberg import IcebergLake
+        except ImportError as error:
+            raise InvalidError(
+                f"table '{table}' has the lake format Iceberg, which needs an extra ({error}). "
+                "Run: pip install 'forebay[iceberg]'"
+            ) from error
+        return IcebergLake(self.env, store, table, self.warehouse, self.options)

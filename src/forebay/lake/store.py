@@ -1,5 +1,6 @@
 """The folder of one lake table. Paths are relative to it, with `/` between their parts."""
 
+from abc import ABC, abstractmethod
 from pathlib import Path
 
 import pyarrow as pa
@@ -7,10 +8,43 @@ import pyarrow as pa
 from forebay.fs import Bytes, Files
 
 
-class Store:
+class Store(ABC):
+    """Every failure is an OSError, and that of a missing file is FileNotFoundError."""
+
+    location: str  # a path, or the URL of an object store
+    url: str  # the location, always with a scheme
+
+    @abstractmethod
+    def read(self, path: str) -> bytes: ...
+
+    @abstractmethod
+    def open(self, path: str) -> pa.NativeFile:
+        """A file that never changes, for ranged reads from any thread."""
+
+    @abstractmethod
+    def put(self, path: str, data: Bytes, *, exclusive: bool = False) -> None:
+        """Whole and durable. With `exclusive`, raises FileExistsError instead of replacing."""
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """The files and folders in a folder, sorted. An absent folder has none."""
+
+    @abstractmethod
+    def walk(self, folder: str = "") -> list[str]:
+        """The paths of all files below a folder, which is given with its closing slash."""
+
+    @abstractmethod
+    def remove(self, path: str) -> None:
+        """The file need not exist."""
+
+    @abstractmethod
+    def destroy(self) -> None: ...
+
+
+class LocalStore(Store):
     def __init__(self, files: Files, folder: Path) -> None:
         self._files, self._folder = files, folder
-        self.location = str(folder)
+        self.location, self.url = str(folder), f"file:{folder}"
 
     def read(self, path: str) -> bytes:
         return self._files.read(self._folder / path)
@@ -19,7 +53,6 @@ class Store:
         return pa.BufferReader(self._files.map(self._folder / path))
 
     def put(self, path: str, data: Bytes, *, exclusive: bool = False) -> None:
-        """Whole and durable. With `exclusive`, raises FileExistsError instead of replacing."""
         target = self._folder / path
         self._files.make_folders(target.parent)
         self._files.put(target, [data], exclusive=exclusive)

@@ -37,7 +37,7 @@ class DataFiles:
             columns = [*(data[name] for name in table.trimmed_key), sequences, kinds, *columns]
         return pa.table(columns, self._schema.names).cast(self._schema)
 
-    def entry(self, bucket: Bucket, data: pa.Table, location: str, file: Entry) -> Entry:
+    def entry(self, bucket: Bucket, data: pa.Table, url: str, file: Entry) -> Entry:
         """Complete `file`, which holds what the data cannot tell."""
         table, (partition, folder, derivable) = self._table, self._place(bucket[0])
         key = [table.column(name) for name in table.trimmed_key]
@@ -48,7 +48,7 @@ class DataFiles:
                 [data[c.name].take(order[[at]]).combine_chunks() for c in key] for at in (0, -1)
             ]
         kinds = data[CHANGE_TYPE].to_numpy()
-        external = f"file:{location}/{folder}bucket-{bucket[1]}/{file['_FILE_NAME']}"
+        external = f"{url}/{folder}bucket-{bucket[1]}/{file['_FILE_NAME']}"
         return {
             "_VERSION": 2,
             "_KIND": manifests.ADD,

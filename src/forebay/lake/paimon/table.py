@@ -167,7 +167,7 @@ class PaimonLake(Lake):
                 "_CREATION_TIME": self.env.now(),
                 "_FILE_SOURCE": int(level > 0),
             }
-            entry = self._data_files.entry(bucket, data, self.store.location, facts)
+            entry = self._data_files.entry(bucket, data, self.store.url, facts)
             file = self._data_files.describe(entry)
             self.store.put(file.path, encoded)
             sequence += step

@@ -50,11 +50,22 @@ def key(request):
     return request.param
 
 
-def create(db, key="PRIMARY KEY NOT ENFORCED", **options):
-    options = {"table.datalake.enabled": "true", "table.datalake.freshness": "1min"} | options
-    listed = ", ".join(f"'{name}' = '{value}'" for name, value in options.items())
-    db.sql(f"CREATE TABLE t (k INT {key}, v INT) WITH ({listed})")
-    return db.table("t")
+@pytest.fixture(params=["paimon", "iceberg"])
+def lake_format(request):
+    return request.param
+
+
+@pytest.fixture
+def create(lake_format):
+    lake = {"enabled": "true", "format": lake_format, "freshness": "1min"}
+
+    def create(db, key="PRIMARY KEY NOT ENFORCED", **options):
+        options = {f"table.datalake.{name}": value for name, value in lake.items()} | options
+        listed = ", ".join(f"'{name}' = '{value}'" for name, value in options.items())
+        db.sql(f"CREATE TABLE t (k INT {key}, v INT) WITH ({listed})")
+        return db.table("t")
+
+    return create
 
 
 def rows(keys, v=0):
@@ -69,7 +80,9 @@ def snapshot_ids(db):
     return [id_ for (id_,) in db.sql("SELECT snapshot_id FROM t$lake$snapshots").fetchall()]
 
 
-def test_tiering_is_due_when_the_oldest_untiered_commit_is_as_old_as_the_freshness(db, clock, key):
+def test_tiering_is_due_when_the_oldest_untiered_commit_is_as_old_as_the_freshness(
+    create, db, clock, key
+):
     table = create(db, key)
     for k, seconds in ((1, 40), (2, 19)):
         table.write(rows([k]))
@@ -84,7 +97,7 @@ def test_tiering_is_due_when_the_oldest_untiered_commit_is_as_old_as_the_freshne
     assert snapshot_ids(db) == [1]
 
 
-def test_a_background_thread_tiers_by_itself(tmp_path):
+def test_a_background_thread_tiers_by_itself(create, tmp_path):
     with connect(tmp_path) as db:
         create(db, **{"table.datalake.freshness": "20ms"}).write(rows([1]))
         deadline = time.monotonic() + 60
@@ -93,7 +106,7 @@ def test_a_background_thread_tiers_by_itself(tmp_path):
         assert select(db, "t$lake") == [(1, 0)]
 
 
-def test_a_short_lived_process_tiers_what_is_due_on_closing(db, clock, tmp_path):
+def test_a_short_lived_process_tiers_what_is_due_on_closing(create, db, clock, tmp_path):
     create(db).write(rows([1]))
     db.close()
     clock.advance(60)
@@ -102,8 +115,12 @@ def test_a_short_lived_process_tiers_what_is_due_on_closing(db, clock, tmp_path)
         assert select(reader, "t$lake") == [(1, 0)]
 
 
-@pytest.mark.parametrize("last_file", ["data-", "manifest-list-", "snapshot-"])
-def test_a_crash_at_any_step_of_tiering_tiers_each_row_once(db, files, key, last_file):
+@pytest.mark.parametrize(
+    ("lake_format", "last_file"),
+    [("paimon", name) for name in ("data-", "manifest-list-", "snapshot-")]
+    + [("iceberg", name) for name in ("data-", "snap-", "00001-")],
+)
+def test_a_crash_at_any_step_of_tiering_tiers_each_row_once(create, db, files, key, last_file):
     table = create(db, key)
     table.write(rows(range(9)))
 
@@ -121,7 +138,7 @@ def test_a_crash_at_any_step_of_tiering_tiers_each_row_once(db, files, key, last
     assert snapshot_ids(db) == [1]
 
 
-def test_untiered_rows_outlive_the_ttl_while_the_lake_is_down(db, clock, files, key):
+def test_untiered_rows_outlive_the_ttl_while_the_lake_is_down(create, db, clock, files, key):
     table = create(db, key, **{"table.log.ttl": "1h"})
     files.hook = lake_is_down
     for k in range(20):
@@ -147,7 +164,7 @@ def let_everything_expire(db, clock):
         run_due(db)
 
 
-def test_tiered_rows_outlive_the_log(db, clock, key, tmp_path):
+def test_tiered_rows_outlive_the_log(create, db, clock, key, tmp_path):
     create(db, key, **{"table.log.ttl": "1h"}).write(rows(range(30)))
     let_everything_expire(db, clock)
     assert sum(path.stat().st_size for path in tmp_path.glob("tables/1/log/*.log")) < 100
@@ -157,7 +174,7 @@ def test_tiered_rows_outlive_the_log(db, clock, key, tmp_path):
         assert select(reader) == select(db) == [(k, 0) for k in range(31)]
 
 
-def test_a_log_table_without_a_lake_expires_only_if_told_to(db, clock):
+def test_a_log_table_without_a_lake_expires_only_if_told_to(create, db, clock):
     create(db, "", **{"table.datalake.enabled": "false"}).write(rows([1]))
     clock.advance(1000 * 24 * HOUR)
     run_due(db)
@@ -167,7 +184,7 @@ def test_a_log_table_without_a_lake_expires_only_if_told_to(db, clock):
     assert select(db) == [(2, 0)]
 
 
-def test_a_lake_turned_on_after_the_log_has_expired_gets_every_row(db, clock):
+def test_a_lake_turned_on_after_the_log_has_expired_gets_every_row(create, db, clock):
     table = create(
         db, **{"table.datalake.enabled": "false", "table.log.ttl": "1h", "bucket.num": 3}
     )
@@ -183,7 +200,7 @@ def test_a_lake_turned_on_after_the_log_has_expired_gets_every_row(db, clock):
         db.sql("ALTER TABLE t RESET ('table.datalake.enabled')")
 
 
-def test_compaction_and_lost_hidden_positions_change_no_answer(db, tmp_path, clock):
+def test_compaction_and_lost_hidden_positions_change_no_answer(create, db, tmp_path, clock):
     table, model, rng = create(db, **{"bucket.num": 2}), {}, random.Random(5)
     for v in range(24):
         written, deleted = rng.sample(range(60), 40 if v == 0 else 5), rng.sample(range(60), 3)
@@ -203,7 +220,7 @@ def test_compaction_and_lost_hidden_positions_change_no_answer(db, tmp_path, clo
     assert select(db, "t$lake") == sorted(model.items())
 
 
-def test_files_level_off_on_a_fixed_set_of_keys(tmp_path, clock):
+def test_files_level_off_on_a_fixed_set_of_keys(create, tmp_path, clock):
     counts = []
     with connect(tmp_path, clock=clock) as db:
         table = create(db, **{"table.log.ttl": "3min", "snapshot.time-retained": "3min"})
@@ -216,10 +233,10 @@ def test_files_level_off_on_a_fixed_set_of_keys(tmp_path, clock):
     assert max(counts[80:]) <= max(counts[20:60]) + 5
 
 
-def test_a_read_that_outlasts_its_files_gets_an_error_and_no_gap(db, clock):
+def test_a_read_that_outlasts_its_files_gets_an_error_and_no_gap(create, db, clock):
     table = create(db)
     for v in (1, 2):
-        table.write(rows(range(30), v))
+        table.write(rows(range(30 // v), v))
         table.tier()
     pinned = table.scan()
     db.sql("CALL sys.compact('t')")
@@ -228,7 +245,7 @@ def test_a_read_that_outlasts_its_files_gets_an_error_and_no_gap(db, clock):
         pinned.to_arrow()
 
 
-def test_time_travel_reaches_each_commit_within_the_retention(db, clock, key):
+def test_time_travel_reaches_each_commit_within_the_retention(create, db, clock, key):
     table, answers = create(db, key), {}
     for v in range(12):
         table.write(rows([v % 4, 9], v))
@@ -244,18 +261,19 @@ def test_time_travel_reaches_each_commit_within_the_retention(db, clock, key):
         select(db, f"t FOR SYSTEM_TIME AS OF TO_TIMESTAMP_LTZ({min(answers)}, 3)")
 
 
-def test_a_dropped_table_frees_its_name_and_its_lake(db, key):
+def test_a_dropped_table_frees_its_name_and_its_lake(create, db, key):
     table = create(db, key)
     table.write(rows([1]))
     table.tier()
     location = Path(table.lake_location)
+    assert location.exists()
     db.sql("DROP TABLE t")
     assert not location.exists()
     create(db, key)
     assert select(db) == select(db, "t$lake") == []
 
 
-def test_the_lake_table_of_another_warehouse_is_left_alone(tmp_path):
+def test_the_lake_table_of_another_warehouse_is_left_alone(create, tmp_path):
     with forebay.connect(tmp_path / "one", lake=tmp_path / "lake") as one:
         create(one).write(rows([1]))
         one.table("t").tier()

@@ -8,6 +8,7 @@ import tempfile
 from bisect import bisect_right
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, note, seed, settings
@@ -26,7 +27,7 @@ from model.comparison import assert_same_order, assert_same_rows, assert_same_ty
 from model.draw_tables import one_in, subsets
 from model.records import Refused, Unspecified
 from model.table import Table
-from support import connect
+from support import Clock, connect, run_due
 
 import forebay
 
@@ -43,9 +44,10 @@ SETTINGS = settings(
 
 
 class TableMachine(RuleBasedStateMachine):
-    def __init__(self, kind):
+    def __init__(self, definitions, clock=None):
+        """Without a `clock`, upkeep runs on its own threads, as it does for users."""
         super().__init__()
-        self.kind = kind
+        self.definitions, self.clock = definitions, clock
         self.cleanup = ExitStack()
         self.folder = self.cleanup.enter_context(tempfile.TemporaryDirectory())
         self.writing = self.cleanup.enter_context(ExitStack())
@@ -59,7 +61,7 @@ class TableMachine(RuleBasedStateMachine):
 
     @initialize(data=st.data(), tiny=st.booleans())
     def create(self, data, tiny):
-        definition = data.draw(draw_tables.definitions(self.kind))
+        definition = data.draw(self.definitions)
         self.keys = data.draw(draw_records.key_pools(definition))
         self.model = Table(definition)
         self.ids = comparison.Ids(definition)
@@ -68,7 +70,7 @@ class TableMachine(RuleBasedStateMachine):
         self.tiny = tiny
         self.reopen()
         self.db.sql(definition.sql)
-        self.reader = self.cleanup.enter_context(connect(self.folder, read_only=True, tiny=tiny))
+        self.reader = self.cleanup.enter_context(self.connect(read_only=True))
         self.write_dicts(data, data.draw(draw_records.sources()))
 
     # Writes
@@ -120,10 +122,43 @@ class TableMachine(RuleBasedStateMachine):
         self.db.table("t").tier()
         self.lake_rows = self.model.rows()
 
+    @precondition(lambda self: self.definition.has_lake)
+    @rule()
+    def compact(self):
+        self.db.sql("CALL sys.compact('t')")
+
+    @precondition(lambda self: self.clock)
+    @rule(data=st.data(), rounds=st.integers(1, 3))
+    def write_as_hours_pass(self, data, rounds):
+        """Each hour upkeep tiers and compacts, and expires the snapshots of the hour before."""
+        for _ in range(rounds):
+            self.write_dicts(data, data.draw(draw_records.sources()))
+            self.clock.advance(3600)
+            run_due(self.db)
+        self.lake_rows = self.model.rows()
+        assert self.db._status()["last_error"].to_pylist() == [None]
+
+    @precondition(lambda self: self.clock)
+    @rule()
+    def expire_all_but_the_newest_snapshot(self):
+        self.tier()
+        self.compact()
+        self.clock.advance(3600)
+        self.db.sql("CALL sys.expire_snapshots('t')")
+        assert len(select(self.db, "t$lake$snapshots")) <= 1
+
+    @precondition(lambda self: self.definition.has_lake and self.definition.key)
+    @rule()
+    def lose_hidden_positions(self):
+        self.writing.close()
+        for path in Path(self.folder).glob("tables/*/hidden/*"):
+            path.unlink()
+        self.reopen()
+
     @rule()
     def reopen(self):
         self.writing.close()
-        self.db = self.writing.enter_context(connect(self.folder, tiny=self.tiny))
+        self.db = self.writing.enter_context(self.connect())
 
     @precondition(lambda self: draw_tables.can_add_column(self.definition))
     @rule(data=st.data())
@@ -229,6 +264,9 @@ class TableMachine(RuleBasedStateMachine):
 
     # Plumbing
 
+    def connect(self, **arguments):
+        return connect(self.folder, tiny=self.tiny, clock=self.clock, **arguments)
+
     def draw_batch(self, data, source, *, uniform):
         """Draw rows with a specified outcome. Most batches lose the rows that would be refused."""
         drawn = data.draw(draw_records.batches(self.definition, self.keys, uniform=uniform))
@@ -298,6 +336,18 @@ def select(db, name):
 def test_any_history_gives_the_answers_of_the_model(kind):
     @seed(kind.__name__)
     def machine():
-        return TableMachine(kind)
+        return TableMachine(draw_tables.definitions(kind))
+
+    run_state_machine_as_test(machine, settings=SETTINGS)
+
+
+@pytest.mark.parametrize("lake_format", draw_tables.LAKE_FORMATS)
+def test_compaction_and_expiry_change_no_answer(lake_format):
+    kinds = st.sampled_from(draw_tables.KINDS_OF_TABLE)
+    definitions = kinds.flatmap(lambda kind: draw_tables.definitions(kind, lake_format))
+
+    @seed(lake_format)
+    def machine():
+        return TableMachine(definitions, Clock())
 
     run_state_machine_as_test(machine, settings=SETTINGS)

@@ -70,6 +70,10 @@ class Definition:
         return not PAIMON_OPTIONS.isdisjoint(self.options)
 
     @cached_property
+    def is_iceberg(self):
+        return self.options.get("table.datalake.format") == "iceberg"
+
+    @cached_property
     def engine(self):
         if self.is_paimon:
             return self.options.get("merge-engine", "deduplicate")
@@ -82,7 +86,8 @@ class Definition:
     @cached_property
     def bucket_key(self):
         named = self.listed("bucket-key" if self.is_paimon else "bucket.key")
-        return named or [name for name in self.key if name not in self.partition]
+        rest = [name for name in self.key if name not in self.partition]
+        return named or (rest[:1] if self.is_iceberg else rest)
 
     @cached_property
     def sequence(self):

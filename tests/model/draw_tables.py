@@ -7,7 +7,8 @@ from model import column_types as types
 from model.definition import Column, Definition
 from model.paimon import REMOVE_ON_GROUP
 
-LAKE_FORMATS = ["paimon"]
+LAKE_FORMATS = ["paimon", "iceberg"]
+UNHASHED = ["BOOLEAN", "FLOAT", "DOUBLE"]  # by Iceberg
 SOURCES = ["crm", "billing", "it's, a feed"]
 
 # INT and STRING come often, since only their text is compared in conflicts.
@@ -309,13 +310,32 @@ KINDS_OF_TABLE = [
 ]
 
 
+def in_microseconds(column):
+    finer = column.type.sql == "TIMESTAMP(9)"
+    return column._replace(type=types.timestamp(6, "us", 1)) if finer else column
+
+
+def fit_to_iceberg(draft):
+    """Iceberg has no nanoseconds, and buckets by one column, which is no float or boolean."""
+    draft.columns = list(map(in_microseconds, draft.columns))
+    for option in ("bucket.key", "bucket-key"):
+        if option in draft.options:
+            draft.options[option] = draft.options[option].partition(",")[0]
+    definition = Definition(draft.columns, draft.key, draft.partition, draft.options)
+    if any(definition.types[name].sql in UNHASHED for name in definition.bucket_key):
+        draft.options["bucket" if definition.is_paimon else "bucket.num"] = "1"
+
+
 @st.composite
-def definitions(draw, kind):
+def definitions(draw, kind, lake_format=None):
     draft = Draft(draw)
-    if draft.maybe("table.datalake.enabled", "true"):
-        draft.options["table.datalake.format"] = draft.pick(*LAKE_FORMATS)
+    if lake_format or draft.one_in(2):
+        draft.options["table.datalake.enabled"] = "true"
+        draft.options["table.datalake.format"] = lake_format or draft.pick(*LAKE_FORMATS)
         draft.options["table.datalake.freshness"] = "1h"
     kind(draft)
+    if draft.options.get("table.datalake.format") == "iceberg":
+        fit_to_iceberg(draft)
     options = {name: value for name, value in draft.options.items() if value is not None}
     return Definition(draw(st.permutations(draft.columns)), draft.key, draft.partition, options)
 
@@ -331,4 +351,5 @@ def can_add_column(definition):
 def added_columns(definition):
     default = definition.options.get("fields.default-aggregate-function")
     type_strategy = types_for(default, paimon=True, sequenced=bool(definition.sequence))
-    return type_strategy.map(lambda type_: Column(f"v{len(definition.columns)}", type_))
+    columns = type_strategy.map(lambda type_: Column(f"v{len(definition.columns)}", type_))
+    return columns.map(in_microseconds) if definition.is_iceberg else columns

@@ -10,6 +10,7 @@ from typing import Any
 from pyiceberg import exceptions
 from pyiceberg.catalog import Catalog, load_catalog
 from pyiceberg.catalog.sql import IcebergTables, SqlCatalog
+from pyiceberg.io import PY_IO_IMPL
 from pyiceberg.partitioning import PartitionSpec
 from pyiceberg.schema import Schema
 from pyiceberg.table import Table
@@ -76,6 +77,7 @@ class CatalogEntry:
         self._file = None if options.keys() & _NAMING_OPTIONS else warehouse / DEFAULT_FILE
         self._lock = threading.Lock()
         self._opened: Catalog | None = None
+        self._check_options_are_used()
 
     @contextmanager
     def _catalog(self) -> Iterator[Catalog]:
@@ -106,6 +108,16 @@ class CatalogEntry:
         catalog.properties = {**catalog.properties, **self._io.properties}
         weakref.finalize(self, catalog.close)
         return catalog
+
+    def _check_options_are_used(self) -> None:
+        if PY_IO_IMPL in self._options:
+            raise InvalidError(f"forebay reads lake files itself. Leave out '{PY_IO_IMPL}'.")
+        unused = [name for name in self._options if self._file and not name.startswith("s3.")]
+        if unused:
+            raise InvalidError(
+                f"`lake_options` name no usable Iceberg catalog: '{unused[0]}' needs a 'type' or "
+                "a 'uri'. Add one, or set that option to ''."
+            )
 
     def _is_absent(self) -> bool:
         """Connecting would create the file, which a reader must not do."""

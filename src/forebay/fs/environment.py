@@ -27,6 +27,10 @@ class Settings:
     hash_mask: int = (1 << 64) - 1  # narrowed to force collisions
     background: bool = True
 
+    def rows_per_block(self, rows: int, size: int) -> int:
+        """Of that many rows with that many bytes."""
+        return max(min(self.block_rows, self.block_bytes * rows // max(size, 1)), 1)
+
 
 def _wall_clock() -> int:
     return time.time_ns() // 1_000_000

@@ -142,7 +142,17 @@ class Files:
         if not path.is_dir():
             self.make_folders(path.parent)
             self.make_folder(path)
-            self.sync_folder(path.parent)
+        elif self._has_entries(path):
+            return
+        # An empty folder may be left from an attempt that was cut short before this step.
+        self.sync_folder(path.parent)
+
+    def _has_entries(self, folder: Path) -> bool:
+        try:
+            with os.scandir(folder) as entries:
+                return any(entries)
+        except PermissionError:  # so it is none of ours
+            return True
 
     def put(self, path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> None:
         """Make a file appear whole and durably. With `exclusive`, only if there is none yet."""

@@ -18,11 +18,15 @@ def _helpers(process: int) -> ThreadPoolExecutor:
 
 
 def together(tasks: Sequence[Callable[[], T]], rows: int) -> list[T]:
-    """Run independent tasks over that many rows each. None is still running on return."""
+    """Run independent tasks over that many rows each.
+
+    The first runs on the caller's thread. Only it may change a file or shared state, since after
+    a Ctrl-C another may still be finishing when this returns.
+    """
     if rows < _WORTHWHILE_ROWS or len(tasks) < 2:
         return [task() for task in tasks]
     results: list[Any] = [None] * len(tasks)
-    queue = enumerate(tasks)
+    queue = enumerate(tasks[1:], 1)
 
     def work() -> None:
         for number, task in queue:
@@ -33,6 +37,7 @@ def together(tasks: Sequence[Callable[[], T]], rows: int) -> list[T]:
     except RuntimeError:  # the interpreter is shutting down
         return together(tasks, 0)
     try:
+        results[0] = tasks[0]()
         work()
     finally:
         if not helper.cancel():

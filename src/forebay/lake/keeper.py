@@ -90,6 +90,19 @@ class LakeKeeper:
 
         return self._round(work)
 
+    def catch_up(self) -> None:
+        """Let go of a long stretch of log with no change in it, such as of dropped writes."""
+
+        def work(parent: Snapshot | None) -> Snapshot | None:
+            view, start = self._table.pin(), parent.progress.position if parent else START
+            if view.position - start <= self.lake.env.settings.segment_bytes:
+                return None
+            if self._untiered_since(parent) is not None:
+                return None
+            return tier(Draft(self.lake, self.hidden, parent), self._table, view)
+
+        self._round(work)
+
     def compact(self, *, fully: bool) -> Snapshot | None:
         def work(parent: Snapshot | None) -> Snapshot | None:
             draft = Draft(self.lake, self.hidden, parent)

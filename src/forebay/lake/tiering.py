@@ -15,13 +15,13 @@ from forebay.catalog.values import conform
 from forebay.kernels.arrays import all_of_kind, kinds_of
 from forebay.kernels.changes import INSERT
 from forebay.lake.draft import Draft
-from forebay.lake.format import Bucket, Progress, Snapshot
+from forebay.lake.format import Bucket, LakeFile, Progress, Snapshot
 from forebay.lake.hidden import key_layout, supersede
 from forebay.log import START, Record
 from forebay.merge.plan import KIND
 from forebay.state.layout import last_of_each
 from forebay.table import TableReader, View
-from forebay.table.ledger import Partition, spans
+from forebay.table.ledger import spans
 from forebay.table.routing import partitions_of, route
 
 
@@ -34,8 +34,12 @@ def buckets_in(record: Record, view: View) -> Iterator[tuple[Bucket, pa.RecordBa
             yield (partition, span.bucket), conform(batch, view.plan.change_schema)
 
 
-def dropped_in(record: Record) -> list[Partition]:
-    return [tuple(partition) for _, partition in record.notes.get("dropped", ())]
+def of_dropped_partitions(
+    files: Iterable[LakeFile], snapshot: Snapshot, view: View
+) -> set[LakeFile]:
+    """A log table's files whose partition has since been dropped, and perhaps made anew."""
+    ids = {partition for partition, _, _ in snapshot.progress.offsets}
+    return {file for file in files if view.ledger.id_of(file.bucket[0]) not in ids}
 
 
 def tier(draft: Draft, table: TableReader, view: View) -> Snapshot:
@@ -46,6 +50,8 @@ def tier(draft: Draft, table: TableReader, view: View) -> Snapshot:
     if view.trees and not table.log.holds(start):
         _copy_state(draft, view)
         return draft.commit("OVERWRITE" if draft.parent else "APPEND", progress)
+    if draft.parent and not view.trees:  # a key table has logged deletes instead
+        draft.remove(of_dropped_partitions(draft.lake.files(draft.parent), draft.parent, view))
     _copy_log(draft, view, table.log.records(max(start, table.log.segments()[0]), view.position))
     return draft.commit("APPEND", progress)
 
@@ -57,8 +63,6 @@ def _copy_log(draft: Draft, view: View, records: Iterable[Record]) -> None:
         start = record.position if start is None else start
         for bucket, batch in buckets_in(record, view):
             pending.setdefault(bucket, []).append(batch)
-        if not view.trees and (dropped := dropped_in(record)):  # a key table has logged deletes
-            draft.remove(f for b, files in draft.files.items() if b[0] in dropped for f in files)
         if record.end - start >= draft.lake.env.settings.tier_bytes:
             _write_changes(draft, pending, start)
             pending, start = {}, None

@@ -62,12 +62,14 @@ class LogWriter:
 
     def abort(self) -> None:
         """Take back whatever was written since the last commit, durably: it may be a whole one."""
-        try:
-            if self._file.size() > self.end - self._base:
-                self._file.truncate(self.end - self._base)
-                self._file.sync()
-        except OSError as error:
-            raise self._fail(error) from error
+        # An fsync reports a failure only once, so no other may run before this one's is noted.
+        with self._sync_lock:
+            try:
+                if not self._failure and self._file.size() > self.end - self._base:
+                    self._file.truncate(self.end - self._base)
+                    self._file.sync()
+            except OSError as error:
+                raise self._fail(error) from error
         self._next = self.end
 
     def sync(self, position: int) -> None:

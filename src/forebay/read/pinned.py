@@ -1,17 +1,17 @@
 """Union Read: one commit of a table, from whichever tiers hold it."""
 
-from collections.abc import Collection, Iterator
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property, partial
 
 import pyarrow as pa
 
 from forebay.catalog import types
 from forebay.catalog.values import conform
-from forebay.errors import InvalidError
+from forebay.errors import ExpiredError, InvalidError
 from forebay.lake.format import Lake, Snapshot
 from forebay.lake.keeper import LakeKeeper, lake_errors
-from forebay.lake.tiering import buckets_in, dropped_in
-from forebay.log import Record
+from forebay.lake.tiering import buckets_in, of_dropped_partitions
+from forebay.log import START, Record
 from forebay.read.cache import ColumnCache
 from forebay.read.lake_scan import LakeScanner, bucket_filter
 from forebay.read.scan import Constraints, Domain, Scan, count, listed
@@ -71,16 +71,35 @@ class Pinned:
         schema = self.definition.schema
         return schema if names is None else pa.schema(f for f in schema if f.name.lower() in names)
 
-    def unexpired(self, start: int = 0) -> Iterator[Record]:
-        """The records from `start` on that are within the log's TTL."""
+    def unexpired(self, start: int = 0) -> Callable[[], Iterator[Record]]:
+        """Reads the records from `start` on that are within the log's TTL now."""
         ttl = self.definition.storage.log_ttl
         cutoff = 0 if ttl is None else self.now - ttl
-        records = self._log.records(max(start, self._log.seek(cutoff)), self.view.position)
-        return (record for record in records if record.notes["time"] >= cutoff)
+        start = max(start, self._log.seek(cutoff))  # fixed, so that later trimming is an error
+
+        def read() -> Iterator[Record]:
+            records = self._log.records(start, self.view.position)
+            return (record for record in records if record.notes["time"] >= cutoff)
+
+        return read
+
+    def _check_lake_reaches_back(self) -> None:
+        """Rows that only the lake has need a snapshot, and all the log from it to this commit."""
+        if self._log.holds(self.snapshot.progress.position if self.snapshot else START):
+            return
+        with lake_errors(self.table.lake):
+            latest = self.table.lake.latest() if self.definition.has_had_lake else None
+        if latest and latest.progress.position > self.view.position:
+            raise ExpiredError(
+                f"table '{self.definition}' no longer keeps the lake snapshot of that time. Ask "
+                "for a later one, or raise 'snapshot.time-retained' to keep more from now on."
+            )
 
     def rows(self, schema: pa.Schema, known: Constraints) -> Scan:
         if not self.definition.primary_key:
             return self._appended_rows(schema, known)
+        if self.view.ledger.expired:
+            self._check_lake_reaches_back()
         layout = self.view.trees["rows"].layout
         for names in (layout.key, layout.key[: layout.prefix]):
             if (keys := listed(self.definition, names, known)) is not None:
@@ -96,7 +115,7 @@ class Pinned:
     def lookup(self, keys: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         """The rows of keys or key prefixes. Those of expired partitions come from the lake."""
         table, expired = self.definition, list(self.view.ledger.expired.values())
-        cold = keys.filter(among(keys, partition_values(table, expired))) if expired else ()
+        cold = keys.filter(among(keys, partition_values(table, expired))) if expired else keys[:0]
         if not len(cold):
             return self.view.lookup_many(keys)
         known = {n: Domain(frozenset(cold[n].drop_null().to_pylist())) for n in cold.schema.names}
@@ -142,12 +161,12 @@ class Pinned:
     def _appended_rows(self, schema: pa.Schema, known: Constraints) -> Scan:
         snapshot, may_hold = self.snapshot, bucket_filter(self.definition, known)
         start = snapshot.progress.position if snapshot else 0
-        first = self._log.segments()[0]
-
-        def tail() -> Iterator[Record]:
-            if self.definition.storage.lake_enabled:  # rows wait here until they are tiered
-                return self._log.records(max(start, first), self.view.position)
-            return self.unexpired(start)
+        self._check_lake_reaches_back()
+        tail = self.unexpired(start)
+        if self.definition.storage.lake_enabled:  # rows wait in the log until they are tiered
+            tail = partial(
+                self._log.records, max(start, self._log.segments()[0]), self.view.position
+            )
 
         def hot() -> Iterator[pa.RecordBatch]:
             for record in tail():
@@ -161,9 +180,8 @@ class Pinned:
             return Scan(schema, hot, lambda: f"0 lake files, {count(hot_rows(), 'log row')}")
         with lake_errors(self.table.lake):
             files = self.table.lake.files(snapshot)
-        if self.definition.partition_key:
-            dropped = {partition for record in tail() for partition in dropped_in(record)}
-            files = [file for file in files if file.bucket[0] not in dropped]
+        dropped = of_dropped_partitions(files, snapshot, self.view)
+        files = [file for file in files if file not in dropped]
         cold = self.table.scanner.scan(files, {}, schema, known)
 
         def batches() -> Iterator[pa.RecordBatch]:

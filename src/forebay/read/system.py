@@ -13,6 +13,7 @@ from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
 from forebay.lake.format import Snapshot
 from forebay.lake.keeper import lake_errors
+from forebay.log import Record
 from forebay.merge.plan import CONFLICT_COLUMNS, LINEAGE_COLUMNS, SOURCE, TIME
 from forebay.merge.records import KIND_NAMES
 from forebay.read.pinned import Pinned
@@ -108,21 +109,18 @@ def _files(pinned: Pinned, snapshot: Snapshot | None) -> Scan:
     return _listing(fields, rows)
 
 
-def _changes(pinned: Pinned) -> Iterator[tuple[np.ndarray, np.ndarray, int, pa.RecordBatch]]:
-    """Per record: the kinds, offsets, time and rows of its changes."""
+def _changes(
+    pinned: Pinned, record: Record
+) -> tuple[np.ndarray, np.ndarray, pa.RecordBatch] | None:
+    """The kinds, offsets and rows of a record's changes."""
     table, ledger = pinned.definition, pinned.view.ledger
-    for record in pinned.unexpired():
-        kept = [(s, b) for s, b in spans(record) if table.primary_key or ledger.holds(s.partition)]
-        if kept:
-            whole = len(kept) == len(record.notes["spans"])
-            batch = record.batch("changes") if whole else pa.concat_batches([b for _, b in kept])
-            offsets = np.concatenate([np.arange(s.offset, s.offset + s.size) for s, _ in kept])
-            yield (
-                kinds_of(batch),
-                offsets,
-                record.notes["time"],
-                conform(batch, table.schema),
-            )
+    kept = [(s, b) for s, b in spans(record) if table.primary_key or ledger.holds(s.partition)]
+    if not kept:
+        return None
+    whole = len(kept) == len(record.notes["spans"])
+    batch = record.batch("changes") if whole else pa.concat_batches([b for _, b in kept])
+    offsets = np.concatenate([np.arange(s.offset, s.offset + s.size) for s, _ in kept])
+    return kinds_of(batch), offsets, conform(batch, table.schema)
 
 
 def _stamps(
@@ -132,22 +130,24 @@ def _stamps(
     return [texts, pa.array(offsets), pa.repeat(pa.scalar(time, TIME.type), len(kinds))]
 
 
-def _from_log(
-    pinned: Pinned, schema: pa.Schema, batches: Callable[[], Iterator[pa.RecordBatch]]
-) -> Scan:
-    return Scan(schema, batches, lambda: count(sum(len(c[0]) for c in _changes(pinned)), "log row"))
+def _from_log(pinned: Pinned, schema: pa.Schema, columns: Callable[..., list[pa.Array]]) -> Scan:
+    records = pinned.unexpired()
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for record in records():
+            if changes := _changes(pinned, record):
+                yield pa.record_batch(columns(*changes, record.notes["time"]), schema)
+
+    return Scan(schema, batches, lambda: count(sum(map(len, batches())), "log row"))
 
 
 def _changelog(pinned: Pinned) -> Scan:
-    schema = pa.schema([*_STAMPS, *pinned.definition.schema])
+    def columns(
+        kinds: np.ndarray, offsets: np.ndarray, rows: pa.RecordBatch, time: int
+    ) -> list[pa.Array]:
+        return [*_stamps(KIND_NAMES, kinds, offsets, time), *rows.columns]
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        for kinds, offsets, time, rows in _changes(pinned):
-            yield pa.record_batch(
-                [*_stamps(KIND_NAMES, kinds, offsets, time), *rows.columns], schema
-            )
-
-    return _from_log(pinned, schema, batches)
+    return _from_log(pinned, pa.schema([*_STAMPS, *pinned.definition.schema]), columns)
 
 
 def _binlog(pinned: Pinned) -> Scan:
@@ -160,17 +160,16 @@ def _binlog(pinned: Pinned) -> Scan:
     schema = pa.schema([*_STAMPS, ("before", row), ("after", row)])
     names = {**KIND_NAMES, UPDATE_BEFORE: "update"}
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        for kinds, offsets, time, rows in _changes(pinned):
-            at = np.flatnonzero(kinds != UPDATE_AFTER)  # which directly follows its update_before
-            kinds, structs = kinds[at], rows.to_struct_array()
-            before = structs.take(pa.array(at, mask=kinds == INSERT))
-            after = structs.take(pa.array(at + (kinds == UPDATE_BEFORE), mask=kinds == DELETE))
-            yield pa.record_batch(
-                [*_stamps(names, kinds, offsets[at], time), before, after], schema
-            )
+    def columns(
+        kinds: np.ndarray, offsets: np.ndarray, rows: pa.RecordBatch, time: int
+    ) -> list[pa.Array]:
+        at = np.flatnonzero(kinds != UPDATE_AFTER)  # which directly follows its update_before
+        kinds, structs = kinds[at], rows.to_struct_array()
+        before = structs.take(pa.array(at, mask=kinds == INSERT))
+        after = structs.take(pa.array(at + (kinds == UPDATE_BEFORE), mask=kinds == DELETE))
+        return [*_stamps(names, kinds, offsets[at], time), before, after]
 
-    return _from_log(pinned, schema, batches)
+    return _from_log(pinned, schema, columns)
 
 
 def _audit_schema(pinned: Pinned, *texts: str) -> pa.Schema:

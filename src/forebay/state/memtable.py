@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
+from forebay.fs import Settings
 from forebay.kernels import Hashes, Positions
 from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import UPDATE_BEFORE
@@ -62,6 +63,12 @@ class SortedMemtable:
         self._refs, self._hashes = refs.select(order), hashes[order]
         self.size = len(hashes)
         self.bytes = memtable.bytes * self.size // max(memtable.size, 1)
+
+    def blocks(self, settings: Settings) -> tuple[Hashes, np.ndarray]:
+        """Where blocks would end, and how full each would be."""
+        step = settings.rows_per_block(self.size, self.bytes)
+        fences = self._hashes[step - 1 :: step]
+        return fences, np.ones(len(fences))
 
     def between(
         self, low: int, high: int, columns: Sequence[int]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from forebay.catalog.values import conform
-from forebay.fs import Bytes, Files
+from forebay.fs import Bytes, Files, Settings
 from forebay.fs.formats import checksum, damaged, decode_document, decode_schema, encode_document
 from forebay.kernels import Hashes, Positions
 from forebay.kernels.arrays import from_numpy, to_numpy
@@ -101,6 +101,11 @@ class Run:
     @property
     def in_hash_order(self) -> Self:
         return self
+
+    def blocks(self, settings: Settings) -> tuple[Hashes, np.ndarray]:
+        """Where its blocks end, and how full each is."""
+        full = settings.rows_per_block(self.size, self.bytes) * self.bytes / max(self.size, 1)
+        return self._fences, np.array([size for _, size, _ in self._extents]) / full
 
     def between(
         self, low: int, high: int, columns: Sequence[int]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -95,11 +96,7 @@ class Tree:
         columns = [at for at, name in enumerate(schema.names) if name in wanted]
         schema = pa.schema([schema.field(at) for at in columns])
         sources = [layer.in_hash_order for layer in reversed(self.layers)]
-        rows, size = sum(each.size for each in sources), sum(each.bytes for each in sources)
-        # Hashes are even, so equal spans of them hold about as many rows.
-        steps = max(rows // settings.block_rows, size // settings.block_bytes) + 1
-        for step in range(steps):
-            low, high = (step << 64) // steps, ((step + 1) << 64) // steps - 1
+        for low, high in _spans([each.blocks(settings) for each in sources]):
             parts = [part for each in sources for part in each.between(low, high, columns)]
             if not parts:
                 continue
@@ -126,8 +123,37 @@ class Tree:
     def merged(self, env: Environment, folder: Path, keep: Keep, start: int = 0) -> Run:
         """Write all layers as one run. Tombstones may go only if no older layer exists."""
         path = folder / f"{env.unique_name()}.run"
-        Run.write(env.files, path, self.layout.schema, self.scan(env.settings, keep))
+        batches = self.scan(env.settings, keep)
+        blocks = (block for pair in batches for block in _as_blocks(*pair, env.settings))
+        Run.write(env.files, path, self.layout.schema, blocks)
         return Run(env.files, path, self.layout, start)
+
+
+def _spans(blocks: list[tuple[Hashes, np.ndarray]]) -> Iterator[tuple[int, int]]:
+    """Ranges of hashes that hold about a block each, given each layer's fences and their fills.
+
+    Equal ranges would not do: all the rows of one key prefix lie close together.
+    """
+    low, filled = 0, 0.0
+    for fence, fill in sorted(
+        p for f, fills in blocks for p in zip(f.tolist(), fills, strict=True)
+    ):
+        filled += fill
+        if filled >= 1 and fence >= low:
+            yield low, fence
+            low, filled = fence + 1, 0.0
+    if low < 1 << 64:
+        yield low, (1 << 64) - 1
+
+
+def _as_blocks(
+    batch: pa.RecordBatch, hashes: Hashes, settings: Settings
+) -> Iterator[tuple[pa.RecordBatch, Hashes]]:
+    """Cut between different hashes only."""
+    step = settings.rows_per_block(len(hashes), batch.nbytes)
+    cuts = np.unique(hashes.searchsorted(hashes[: max(len(hashes) - step // 2, 1) : step]))
+    for start, stop in pairwise([*cuts.tolist(), len(hashes)]):
+        yield batch[start:stop], hashes[start:stop]
 
 
 def runs_to_merge(sizes: Sequence[int]) -> int:

@@ -1,6 +1,6 @@
 """Views that lie wholly on disk: a ledger, and the runs of each tree."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -64,11 +64,12 @@ class Checkpoints:
         }
         return View(plan, Ledger.from_json(body["ledger"]), trees)
 
-    def expire(self, retained: int) -> int:
+    def expire(self, retained: int, live: Set[str]) -> int:
         """Thin out checkpoints, and return the log position of the oldest that stays.
 
         Any commit of the last `retained` milliseconds can still be rebuilt from one of them and
         the log. A reader is not disturbed, since it maps its runs when it loads a checkpoint.
+        The writer's `live` runs stay too: after a failed save, the newest file need not name them.
         """
         bodies = {name: self._read(name) for name in self._names()}
         names, cutoff = list(bodies), self._env.now() - retained
@@ -83,7 +84,7 @@ class Checkpoints:
             for name in bodies.keys() - kept:
                 self._env.files.remove(self.folder / name)
             self._env.files.sync_folder(self.folder)
-            needed = {run for name in kept for run in _runs(bodies[name])}
+            needed = live | {run for name in kept for run in _runs(bodies[name])}
             for run in {run for body in bodies.values() for run in _runs(body)} - needed:
                 self._env.files.remove(self.folder / run)
         position: int = bodies[kept[0]]["ledger"]["position"]
@@ -91,12 +92,14 @@ class Checkpoints:
 
     def remove_orphans(self) -> None:
         """Remove what a crash left behind. Call before anything writes here."""
-        names = self._names()
-        needed = {*names, *(run for name in names for run in _runs(self._read(name)))}
-        for name in set(self._env.files.names(self.folder)) - needed:
-            if name.endswith((".run", ".tmp")):
-                with suppress(OSError):
-                    self._env.files.remove(self.folder / name)
+        names = self._env.files.names(self.folder)
+        self.remove_unless_named({name for name in names if name.endswith((".run", ".tmp"))})
+
+    def remove_unless_named(self, files: Set[str]) -> None:
+        named = {run for name in self._names() for run in _runs(self._read(name))}
+        for name in files - named:
+            with suppress(OSError):
+                self._env.files.remove(self.folder / name)
 
 
 def _runs(body: dict[str, Any]) -> Iterator[str]:

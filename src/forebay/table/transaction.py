@@ -34,6 +34,7 @@ class Transaction:
         self.view = self._base = view
         self._sealed, self._spilled_at = sealed, view.ledger
         self.time = max(env.now(), view.ledger.time)
+        self.has_indexed = False
         self.runs: list[Run] = []  # those that it has spilled
         # A record is held back until it is known whether another follows.
         self._held: tuple[dict[str, Any], Mapping[str, pa.RecordBatch]] | None = None
@@ -163,6 +164,7 @@ class Transaction:
             lambda: self._log.append(notes, parts, final=final),
             lambda: view.indexed(parts, self._sealed),
         ]
+        self.has_indexed = True  # and after an interrupt, may still be at it
         end, trees = together(steps, rows if view.trees else 0)
         self.view = View(view.plan, view.ledger.after(notes, end), trees)
 

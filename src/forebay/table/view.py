@@ -15,7 +15,7 @@ from forebay.kernels.changes import DELETE, HIDDEN
 from forebay.log import Record
 from forebay.merge import Plan
 from forebay.merge.plan import ORDINAL, Ordering
-from forebay.state import Layout, Tree
+from forebay.state import Layout, Run, Tree
 from forebay.table.ledger import Ledger
 
 
@@ -50,6 +50,12 @@ class View:
     @property
     def position(self) -> int:
         return self.ledger.position
+
+    @property
+    def runs(self) -> set[str]:
+        """The names of its files."""
+        layers = (layer for tree in self.trees.values() for layer in tree.layers)
+        return {layer.path.name for layer in layers if isinstance(layer, Run)}
 
     def indexed(self, parts: Mapping[str, pa.RecordBatch], sealed: int) -> dict[str, Tree]:
         """The trees after one more record. Nothing is merged again: it holds the result."""

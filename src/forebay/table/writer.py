@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from forebay.errors import Error
+from forebay.errors import Error, InvalidError
 from forebay.fs import Environment
 from forebay.fs.formats import damaged, disk_errors
 from forebay.kernels import Flags
@@ -47,7 +47,8 @@ class TableWriter(TableReader):
     ) -> None:
         """`wake` is called whenever there is work for `maintain`."""
         super().__init__(env, folder, plan)
-        self._wake = wake
+        self._wake, self._is_busy = wake, False
+        self._closed_before = 0  # memtables begun earlier may hold rows of an abandoned commit
         # Taken in this order. `_lock`, which guards the views, is innermost.
         self._write_lock = threading.RLock()
         self._compact_lock, self._flush_lock = threading.Lock(), threading.Lock()
@@ -71,7 +72,7 @@ class TableWriter(TableReader):
 
     def alter(self, plan: Plan, save: Callable[[], None]) -> None:
         """Switch to a changed definition, which `save` makes durable, between two commits."""
-        with self.exclusive(), self._compact_lock, self._flush_lock:
+        with self._turn(), self.exclusive(), self._compact_lock, self._flush_lock:
             save()
             self._load(plan)
 
@@ -88,9 +89,10 @@ class TableWriter(TableReader):
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
         """One atomic commit, durable and visible when the block ends."""
-        with disk_errors(f"write to table '{self.plan.table}'"), self._write_lock:
+        with disk_errors(f"write to table '{self.plan.table}'"), self._turn():
             self._make_room()
-            folder, sealed = self.checkpoints.folder, self._sealed.position
+            folder = self.checkpoints.folder
+            sealed = max(self._sealed.position, self._closed_before)
             transaction = Transaction(self.env, self._log, folder, self._head, sealed)
             try:
                 yield transaction
@@ -102,8 +104,7 @@ class TableWriter(TableReader):
                 if self._head.position > self._log.end:  # interrupted between the last two steps
                     self._log.commit()
                 else:
-                    self._log.abort()
-                    transaction.discard()
+                    self._abandon(transaction)
                 raise
             if transaction.runs or self._weight(self._sealed) > self.env.settings.memtable_bytes:
                 self._seal()
@@ -112,6 +113,27 @@ class TableWriter(TableReader):
         if transaction.runs:
             with suppress(OSError, Error):  # this only spares readers a long replay
                 self.flush()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """The write lock, which the thread that holds it may not use for a second commit."""
+        with self._write_lock:
+            if self._is_busy:
+                raise InvalidError(
+                    f"the data of a write to '{self.plan.table}' tried to change that same table. "
+                    "Do that before or after the write."
+                )
+            try:
+                self._is_busy = True
+                yield
+            finally:
+                self._is_busy = False
+
+    def _abandon(self, transaction: Transaction) -> None:
+        self._log.abort()
+        transaction.discard()
+        if transaction.has_indexed:
+            self._closed_before = self._head.position
 
     def _weight(self, since: View) -> int:
         return self._head.ledger.weight_since(since.ledger)
@@ -194,7 +216,7 @@ class TableWriter(TableReader):
 
     def rewrite(self) -> None:
         """Merge each tree into one run, so that deleted values leave the current files."""
-        with self._write_lock:
+        with self._turn():
             self._seal()
         self.flush()
         with self._compact_lock:
@@ -221,12 +243,17 @@ class TableWriter(TableReader):
             old = self._checkpoint
             trees = {n: replace(t, layers=change(n, t.layers)) for n, t in old.trees.items()}
             new = View(old.plan, ledger or old.ledger, trees)
-            self.checkpoints.save(new.ledger, new.trees)
+            try:
+                self.checkpoints.save(new.ledger, new.trees)
+            except OSError:
+                with suppress(OSError):
+                    self.checkpoints.remove_unless_named(new.runs - old.runs - self._head.runs)
+                raise
             with self._lock:
                 self._checkpoint = new
                 self._head, self._visible = self._head.based_on(new), self._visible.based_on(new)
                 self._sealed = self._sealed.based_on(new)
-            self.checkpoints.expire(self.plan.table.storage.time_retained)
+            self.checkpoints.expire(self.plan.table.storage.time_retained, new.runs)
 
     def expire(self, tiered: int | None) -> None:
         """Free the log that is past its TTL, in a checkpoint, and before the position `tiered`."""
@@ -235,14 +262,14 @@ class TableWriter(TableReader):
         # A quiet table would otherwise never close its segment, nor flush its memtable.
         if self._log.segment_size and self._write_lock.acquire(blocking=False):
             try:
-                if self._first_time() < cutoff:
+                if not self._is_busy and self._first_time() < cutoff:
                     self._log.roll(self._head.ledger.time)
                     self._seal()
             finally:
                 self._write_lock.release()
         self.flush()
         with self._checkpoint_lock:
-            covered = self.checkpoints.expire(storage.time_retained)
+            covered = self.checkpoints.expire(storage.time_retained, self._checkpoint.runs)
         self._log.trim(covered if tiered is None else min(covered, tiered), cutoff)
 
     def _first_time(self) -> int:
@@ -258,7 +285,7 @@ class TableWriter(TableReader):
         self.maintain()
 
     def close(self) -> None:
-        with self._write_lock, self._compact_lock, self._flush_lock:
+        with self._turn(), self._compact_lock, self._flush_lock:
             try:
                 with suppress(Error):  # whoever wrote that commit has been told
                     self._log.sync(self._head.position)

@@ -152,5 +152,6 @@ def expire(table: OpenTable, *, snapshots: bool) -> None:
     with table.keeper.lock:  # the lake cannot be turned on between the two steps
         if table.keeper.retired:
             return
-        has_lake = table.definition.storage.lake_enabled
+        if has_lake := table.definition.storage.lake_enabled:
+            table.keeper.catch_up()
         table.writer.expire(table.keeper.expire(remove=snapshots) if has_lake else None)

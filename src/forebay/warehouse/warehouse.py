@@ -12,7 +12,7 @@ from pathlib import Path
 
 from forebay.catalog.catalog import Catalog, check_name
 from forebay.catalog.definition import Definition
-from forebay.errors import Error, InvalidError, NotFoundError, UnavailableError
+from forebay.errors import Error, InvalidError, NotFoundError, UnavailableError, UnknownOutcomeError
 from forebay.fs import Environment
 from forebay.fs.formats import damaged, decode_document, disk_errors, encode_document
 from forebay.lake.format import Lake
@@ -107,13 +107,20 @@ class Warehouse:
             self._tables = {k: v for k, v in self._tables.items() if k in self._catalog.tables}
 
     def _save(self, catalog: Catalog) -> None:
+        data = encode_document("catalog", catalog.to_json())
         try:
-            self.env.files.put(
-                self.folder / "catalog", [encode_document("catalog", catalog.to_json())]
-            )
-        finally:  # the file may have been replaced all the same
-            with self._lock, suppress(NotFoundError):
-                self._load()
+            try:
+                self.env.files.put(self.folder / "catalog", [data])
+            finally:  # the file may have been replaced all the same
+                with self._lock, suppress(NotFoundError):
+                    self._load()
+        except OSError as error:
+            if self._catalog_bytes != data:
+                raise
+            raise UnknownOutcomeError(
+                f"the catalog of {self.folder} has changed, but perhaps not durably: {error}. "
+                "Reopen the warehouse and look."
+            ) from error
 
     @property
     def catalog(self) -> Catalog:
@@ -139,6 +146,7 @@ class Warehouse:
             opened = self._tables.get(table.id)
             if opened and (not self.read_only or opened.definition == current):
                 return opened
+            lake = self._lake_of(current)  # first, since a writer holds its lock until it is closed
             arguments = self.env, self._folder_of(current), compile_plan(current)
             with disk_errors(f"open table '{table}'"):
                 hot = (
@@ -146,7 +154,7 @@ class Warehouse:
                     if self.read_only
                     else TableWriter(*arguments, self.upkeep.wake)
                 )
-            self._tables[table.id] = OpenTable(hot, self._lake_of(current), self._cache)
+            self._tables[table.id] = OpenTable(hot, lake, self._cache)
             return self._tables[table.id]
 
     def writer(self, table: Definition) -> TableWriter:
@@ -208,9 +216,9 @@ class Warehouse:
             self._prepare(table)
 
     def alter_table(self, table: Definition, change: Callable[[Definition], Definition]) -> None:
-        with self._changing():
+        with self._changing() as catalog:
             opened, writer = self.open(table), self.writer(table)
-            table = change(opened.definition).checked()
+            table = change(catalog.tables[table.id]).checked()
             plan = compile_plan(table)
             if plan.ordering is not writer.plan.ordering:
                 raise InvalidError(
@@ -224,11 +232,22 @@ class Warehouse:
                         f"table '{table}' has expired partitions, whose rows are only in its lake. "
                         "Drop them before turning the lake off."
                     )
-                writer.alter(plan, lambda: self._save(self._catalog.with_table(table)))
-                opened.keeper.retire()
-                with self._lock:
-                    self._tables[table.id] = OpenTable(writer, self._lake_of(table), self._cache)
+                try:
+                    writer.alter(plan, lambda: self._save(self._catalog.with_table(table)))
+                finally:
+                    if self._catalog.tables[table.id] == table:  # even after a failure
+                        self._switch(opened, table)
             self._prepare(table)
+
+    def _switch(self, old: OpenTable, table: Definition) -> None:
+        """Carry on under the definition that the catalog now holds."""
+        old.keeper.retire()
+        if old.hot.plan.table != table:
+            old.hot.close()  # the next use opens it anew
+        with self._lock:
+            del self._tables[table.id]
+            if old.hot.plan.table == table:
+                self._tables[table.id] = OpenTable(old.hot, self._lake_of(table), self._cache)
 
     def _check_lake_is_free(self, table: Definition) -> None:
         lake = self._lake_of(table)

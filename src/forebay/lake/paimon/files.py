@@ -13,13 +13,15 @@ from forebay.lake.format import Bucket, LakeFile
 from forebay.lake.paimon import manifests, rows
 from forebay.lake.paimon.manifests import Entry
 from forebay.lake.paimon.schema import file_schema, total_buckets
+from forebay.lake.store import Store
 from forebay.table.ledger import Partition
 from forebay.table.routing import partition_values
 
 
 class DataFiles:
-    def __init__(self, table: Definition) -> None:
-        self._table, self._schema = table, file_schema(table)
+    def __init__(self, table: Definition, store: Store) -> None:
+        self._table, self._store, self._schema = table, store, file_schema(table)
+        self._listed: dict[str, str] = {}
         self._place = lru_cache(maxsize=None)(self._place_of)
         self._partition = lru_cache(maxsize=None)(lambda row: rows.decode_partition(table, row))
 
@@ -71,13 +73,22 @@ class DataFiles:
     def describe(self, entry: Entry) -> LakeFile:
         file, partition = entry["_FILE"], self._partition(entry["_PARTITION"])
         name, level = file["_FILE_NAME"], file["_LEVEL"]
-        path = f"{self._place(partition)[1]}bucket-{entry['_BUCKET']}/{name}"
+        _, folder, derivable = self._place(partition)
+        path = f"{folder}bucket-{entry['_BUCKET']}/{name}"
+        if not derivable and not file.get("_EXTERNAL_PATH"):
+            path = self._find(name) or path
         run = f"level {level}" if level else name.rpartition("-")[0]
         sequence = file[
             "_MAX_SEQUENCE_NUMBER" if self._table.primary_key else "_MIN_SEQUENCE_NUMBER"
         ]
         bucket = partition, entry["_BUCKET"]
         return LakeFile(path, bucket, file["_ROW_COUNT"], file["_FILE_SIZE"], run, sequence, entry)
+
+    def _find(self, name: str) -> str | None:
+        """The path of another engine's file, whose folder that engine has spelled its own way."""
+        if name not in self._listed:
+            self._listed = {path.rpartition("/")[2]: path for path in self._store.walk()}
+        return self._listed.get(name)
 
     def partition_statistics(self, entries: list[Entry]) -> Entry:
         partitions = list({self._partition(entry["_PARTITION"]) for entry in entries})

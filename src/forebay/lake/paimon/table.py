@@ -33,7 +33,7 @@ _BATCH_COMMIT = (1 << 63) - 1
 class PaimonLake(Lake):
     def __init__(self, env: Environment, store: Store, table: Definition) -> None:
         super().__init__(env, store, table)
-        self._data_files = DataFiles(table)
+        self._data_files = DataFiles(table, store)
         self._schema_id = 0
         self._avro = lru_cache(maxsize=256)(self._read_avro)
 

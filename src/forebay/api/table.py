@@ -16,7 +16,7 @@ from forebay.lake.keeper import lake_errors
 from forebay.read import OpenTable, Pinned
 from forebay.sql.session import Output
 from forebay.table import View
-from forebay.table.inputs import delete, write
+from forebay.table.inputs import Bookmark, delete, write
 from forebay.table.keys import to_keys
 
 if TYPE_CHECKING:
@@ -86,6 +86,15 @@ class Table:
             _name(source, "source")
         target = session.warehouse.writer(self._identity)
         return self._commit(*write(target, data, source or session.source, session.zone, numbered))
+
+    def _bookmark(self, name: str) -> str | None:
+        return self._pin().view.ledger.bookmarks.get(name)
+
+    def _write_up_to(self, bookmark: Bookmark, data: object, source: str | None) -> Commit:
+        session = self._connection._session
+        target = session.warehouse.writer(self._identity)
+        source = session.source if source is None else _name(source, "source")
+        return self._commit(*write(target, data, source, session.zone, bookmark=bookmark))
 
     def last_sequence(self, writer: str) -> int | None:
         """The sequence of a writer's last commit, or None if it has made none."""

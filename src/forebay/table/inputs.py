@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from forebay.catalog.cast import BadValueError, cast
 from forebay.catalog.definition import CHANGE_TYPE, Definition
 from forebay.catalog.types import DataType, Field
 from forebay.catalog.values import from_python, one_nan
-from forebay.errors import InvalidError
+from forebay.errors import InvalidError, UnavailableError
 from forebay.kernels import Flags
 from forebay.merge import Plan, Records, admit
 from forebay.merge.records import parse_kinds
@@ -24,12 +24,21 @@ from forebay.table.writer import TableWriter
 _CHANGE_TYPE = Field(CHANGE_TYPE, DataType("STRING"))
 
 
+class Bookmark(NamedTuple):
+    """Where a job or a load stands in its input. It moves in the commit that holds those rows."""
+
+    name: str
+    old: str | None  # what the writer believes it to be, and None if it is absent
+    new: str | None
+
+
 def write(
     writer: TableWriter,
     data: object,
     source: str | None,
     zone: str,
     sequence: tuple[str, int] | None = None,
+    bookmark: Bookmark | None = None,
 ) -> tuple[View, int, bool]:
     """Commit `data`, unless its writer has had that sequence.
 
@@ -39,6 +48,12 @@ def write(
     with writer.transaction() as transaction:
         plan, last = transaction.view.plan, transaction.view.ledger.writers
         skipped = sequence is not None and sequence[1] <= last.get(sequence[0], sequence[1] - 1)
+        if bookmark:
+            if transaction.view.ledger.bookmarks.get(bookmark.name) != bookmark.old:
+                raise UnavailableError(
+                    f"something else is writing the same input to '{plan.table}'. Try again."
+                )
+            transaction.note(bookmarks={bookmark.name: bookmark.new})
         for piece in () if skipped else slices(data, writer.env.settings):
             try:
                 convert = _from_dicts if isinstance(piece, list) else _from_arrow

@@ -45,6 +45,7 @@ class Ledger:
     last_partition: int = 0  # ids are never reused; a table without partitions uses 0
     writers: Mapping[str, int] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)
+    bookmarks: Mapping[str, str] = field(default_factory=dict)  # how far jobs and loads have come
 
     def after(self, notes: Mapping[str, Any], end: int) -> Self:
         buckets = dict(self.buckets)
@@ -67,6 +68,9 @@ class Ledger:
             expired |= {id_: tuple(values) for id_, values in notes.get("expired", ())}
         writers = {**self.writers, **notes["writers"]} if "writers" in notes else self.writers
         counters = notes.get("counters", self.counters)
+        bookmarks = self.bookmarks
+        if "bookmarks" in notes:
+            bookmarks = {k: v for k, v in {**bookmarks, **notes["bookmarks"]}.items() if v}
         return type(self)(
             end,
             notes["time"],
@@ -77,6 +81,7 @@ class Ledger:
             last,
             writers,
             counters,
+            bookmarks,
         )
 
     def weight_since(self, earlier: Self) -> int:

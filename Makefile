@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard src/forebay/kernels/*.pyx src/forebay/kernels/*.pxd)
+READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java build/spark
 
 .PHONY: demo test interop package lint clean
 
@@ -11,7 +12,7 @@ demo: $(VENV)/installed
 test: $(VENV)/dev
 	$(BIN)/pytest -q -n auto
 
-interop: $(VENV)/dev .venv-pypaimon/installed .venv-pypaimon-rust/installed build/paimon-java/installed
+interop: $(VENV)/dev $(READERS:%=%/installed) build/seaweedfs/bin/weed
 	$(BIN)/pytest -q tests/interop --ignore tests/interop/test_package.py
 
 package: $(VENV)/dev
@@ -38,13 +39,16 @@ $(VENV)/dev: $(VENV)/installed
 	$(BIN)/pip install -q --group dev
 	touch $@
 
-# Each Python reader of the lake has an environment of its own, since pypaimon pins an old pyarrow.
+# These readers have environments of their own, since some need an old pyarrow or DuckDB.
 .venv-%/installed: tests/interop/readers/%.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install -q -r $<
 	touch $@
 
-build/paimon-java/installed: tests/interop/pom.xml
+build/%/installed: tests/interop/pom.xml
 	rm -rf $(@D)
-	mvn -B -q -f $< dependency:copy-dependencies -DoutputDirectory="$(CURDIR)/$(@D)"
+	mvn -B -q -f $< -P $* dependency:copy-dependencies -DoutputDirectory="$(CURDIR)/$(@D)"
 	touch $@
+
+build/seaweedfs/bin/weed:
+	micromamba create -q -y -p "$(CURDIR)/build/seaweedfs" -c conda-forge seaweedfs=4.18

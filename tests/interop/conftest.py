@@ -1,5 +1,6 @@
 import json
 import subprocess
+import sys
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -12,18 +13,25 @@ COMMANDS = {  # `make interop` sets up the environments and the jars
     "pypaimon": [CHECKOUT / ".venv-pypaimon/bin/python", READERS / "read_pypaimon.py"],
     "rust": [CHECKOUT / ".venv-pypaimon-rust/bin/python", READERS / "read_pypaimon_rust.py"],
     "java": ["java", "-cp", CHECKOUT / "build/paimon-java/*", READERS / "PaimonReader.java"],
+    "pyiceberg": [sys.executable, READERS / "read_pyiceberg.py"],
+    "duckdb": [CHECKOUT / ".venv-duckdb/bin/python", READERS / "read_duckdb.py"],
+    "spark": [
+        *["env", "SPARK_LOCAL_IP=127.0.0.1", "java", f"@{READERS / 'spark.args'}"],
+        *["-cp", CHECKOUT / "build/spark/*", READERS / "SparkReader.java"],
+    ],
 }
 
 
 @pytest.fixture(scope="session")
-def read():
+def read(tmp_path_factory):
     """`read(reader, **request)` returns the rows. Each reader starts once, when first asked."""
     with ExitStack() as running:
 
         @cache
         def process(reader):
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
-            return running.enter_context(subprocess.Popen(COMMANDS[reader], **pipes))
+            folder = tmp_path_factory.mktemp(reader)
+            return running.enter_context(subprocess.Popen(COMMANDS[reader], cwd=folder, **pipes))
 
         def ask(reader, **request):
             print(json.dumps(request), file=process(reader).stdin, flush=True)

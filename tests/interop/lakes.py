@@ -27,7 +27,10 @@ class Lake:
         self.rng, self.rows = random.Random(1), {}
         self.tiered, self.ever_tiered = [], {}
         db.sql(case.statement())
-        self.location = str(db.table("t").lake_location)
+
+    @property
+    def location(self):
+        return str(self.db.table("t").lake_location)
 
     def draw(self, names, count):
         def column(name):
@@ -120,6 +123,7 @@ class Case:
     bucket_key: tuple = ()
     history: Callable = Lake.churn
     tiny: bool = False  # a few rows to each file
+    format: str = "paimon"
 
     def statement(self):
         parts = [f"`{name}` {kind}" for name, (kind, _) in self.columns.items()]
@@ -129,7 +133,7 @@ class Case:
         return f"""
             CREATE TABLE t ({", ".join(parts)}) {partition} WITH (
                 'table.datalake.enabled' = 'true', 'table.datalake.freshness' = '1h',
-                'bucket.num' = '3' {bucket_key})"""
+                'table.datalake.format' = '{self.format}', 'bucket.num' = '3' {bucket_key})"""
 
     def filters(self):
         """The sets of columns by which rows are looked for."""

@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Only names the jars that readers/PaimonReader.java runs with. -->
+<!-- Only names the jars that the Java programs in readers/ run with: a profile for each. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>forebay</groupId>
@@ -7,29 +7,83 @@
   <version>0</version>
   <packaging>pom</packaging>
 
-  <dependencies>
-    <dependency>
-      <groupId>org.apache.paimon</groupId>
-      <artifactId>paimon-bundle</artifactId>
-      <version>2.1.0</version>
-      <exclusions>
-        <!-- The bundle already holds them. -->
-        <exclusion>
+  <profiles>
+    <profile>
+      <id>paimon-java</id>
+      <dependencies>
+        <dependency>
           <groupId>org.apache.paimon</groupId>
-          <artifactId>*</artifactId>
-        </exclusion>
-      </exclusions>
-    </dependency>
-    <!-- Paimon's Parquet reader loads Hadoop classes, which this has in one jar. -->
-    <dependency>
-      <groupId>io.trino.hadoop</groupId>
-      <artifactId>hadoop-apache</artifactId>
-      <version>3.3.5-1</version>
-    </dependency>
-    <dependency>
-      <groupId>org.slf4j</groupId>
-      <artifactId>slf4j-nop</artifactId>
-      <version>1.7.36</version>
-    </dependency>
-  </dependencies>
+          <artifactId>paimon-bundle</artifactId>
+          <version>2.1.0</version>
+          <exclusions>
+            <!-- The bundle already holds them. -->
+            <exclusion>
+              <groupId>org.apache.paimon</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+        <!-- Paimon's Parquet reader loads Hadoop classes, which this has in one jar. -->
+        <dependency>
+          <groupId>io.trino.hadoop</groupId>
+          <artifactId>hadoop-apache</artifactId>
+          <version>3.3.5-1</version>
+        </dependency>
+        <dependency>
+          <groupId>org.slf4j</groupId>
+          <artifactId>slf4j-nop</artifactId>
+          <version>1.7.36</version>
+        </dependency>
+      </dependencies>
+    </profile>
+
+    <profile>
+      <id>spark</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.spark</groupId>
+          <artifactId>spark-sql_2.13</artifactId>
+          <version>4.0.5</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.paimon</groupId>
+          <artifactId>paimon-spark-4.0_2.13</artifactId>
+          <version>2.1.0</version>
+          <exclusions>
+            <exclusion>
+              <groupId>*</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.iceberg</groupId>
+          <artifactId>iceberg-spark-runtime-4.0_2.13</artifactId>
+          <version>1.12.0</version>
+        </dependency>
+        <!-- With it, Iceberg's JDBC catalog opens forebay's own. -->
+        <dependency>
+          <groupId>org.xerial</groupId>
+          <artifactId>sqlite-jdbc</artifactId>
+          <version>3.54.1.0</version>
+        </dependency>
+      </dependencies>
+    </profile>
+
+    <profile>
+      <id>debezium</id>
+      <dependencies>
+        <dependency>
+          <groupId>io.debezium</groupId>
+          <artifactId>debezium-embedded</artifactId>
+          <version>3.3.1.Final</version>
+        </dependency>
+        <dependency>
+          <groupId>io.debezium</groupId>
+          <artifactId>debezium-connector-postgres</artifactId>
+          <version>3.3.1.Final</version>
+        </dependency>
+      </dependencies>
+    </profile>
+  </profiles>
 </project>

@@ -1,65 +1,22 @@
 """Paimon's own readers get from the lake what `t$lake` gets."""
 
 import json
-from dataclasses import dataclass
 from functools import cache
 
-import pyarrow as pa
 import pytest
 from faults import CANNOT_READ, can_filter_by, readable
-from lakes import CASES, Case, Lake
-from readers.protocol import condition, plain_rows
-from support import connect
+from lakes import CASES
+from readers.protocol import condition
+from tiered import bag, build, by_key
 
-CHANGE_KINDS = {"insert": "+I", "update_before": "-U", "update_after": "+U", "delete": "-D"}
 every_reading = pytest.mark.parametrize(
     ("reader", "name"), [(reader, name) for reader in CANNOT_READ for name in readable(reader)]
 )
 
 
-@dataclass
-class Tiered:
-    case: Case
-    location: str
-    schema: pa.Schema
-    written: list  # by the model
-    rows: list  # of t$lake
-    changes: list  # as far as they were tiered
-    probes: list  # rows to filter by, both present and absent
-
-    def pick(self, row, names):
-        return {name: row[self.schema.get_field_index(name)] for name in names}
-
-
-def changelog(lake):
-    if not lake.case.key:  # t$changelog forgets a dropped partition, whose rows were streamed
-        return [["+I", row] for row in lake.ever_tiered.values()]
-    names = ", ".join(f"`{name}`" for name in lake.columns)
-    table = lake.db.sql(f"SELECT _change_type, {names} FROM t$changelog").to_arrow()
-    return [[CHANGE_KINDS[kind], row] for kind, *row in plain_rows(table)]
-
-
 @pytest.fixture(scope="module")
 def tiered(tmp_path_factory):
-    @cache
-    def build(name):
-        case = CASES[name]
-        with connect(tmp_path_factory.mktemp("warehouse"), tiny=case.tiny) as db:
-            lake = Lake(db, case)
-            case.history(lake)
-            changes = changelog(lake)
-            lake.write(5)  # these stay in the log
-            rows = plain_rows(db.sql("SELECT * FROM t$lake").to_arrow())
-        drawn = lake.draw(lake.columns, 3)
-        probes = rows[:: len(rows) // 8 + 1] + plain_rows(drawn)
-        return Tiered(case, lake.location, drawn.schema, lake.tiered, rows, changes, probes)
-
-    return build
-
-
-def bag(rows):
-    """As sorted text, in which NaN equals NaN and -0.0 differs from 0.0."""
-    return sorted(map(json.dumps, rows))
+    return cache(lambda name: build(CASES[name], tmp_path_factory.mktemp("warehouse")))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -89,13 +46,6 @@ def test_a_filter_gets_the_matching_rows_of_the_lake(read, tiered, reader, name)
         where = [condition(lake.schema.field(name), value) for name, value in values.items()]
         expected = [row for row in lake.rows if json.dumps(lake.pick(row, values)) == text]
         assert bag(read(reader, table=lake.location, where=where)) == bag(expected), text
-
-
-def by_key(changes, lake):
-    """Only the changes of one key have an order."""
-    key = lake.case.key or lake.schema.names
-    ordered = sorted(changes, key=lambda change: json.dumps(lake.pick(change[1], key)))
-    return list(map(json.dumps, ordered))
 
 
 @pytest.mark.parametrize("name", readable("java"))

@@ -1,7 +1,7 @@
 """How the tests talk to a reader, which runs in an environment of its own.
 
 Requests and answers are lines of JSON. A request is either
-    {"table": folder, "where": [{"column": name, "type": Arrow schema, "value": value}, ...]}
+    {"table": location, "where": [{"column": name, "type": Arrow schema, "value": value}, ...]}
 for the rows that equal all the values, or {"table": folder, "stream": first snapshot} for a list
 of [row kind, row]. The answer is {"rows": [...]} or {"error": text}.
 
@@ -62,13 +62,18 @@ def literal(entry):
     return bytes.fromhex(value) if is_bytes else value
 
 
+def in_catalog(location):
+    """The warehouse and the identifier of a Paimon table."""
+    folder = Path(location)
+    return str(folder.parents[1]), f"{folder.parent.stem}.{folder.name}"
+
+
 def serve(scan):
-    """`scan(warehouse, identifier, {column: value})` returns Arrow tables or batches."""
+    """`scan(location, {column: value})` returns Arrow tables or batches."""
     for request in map(json.loads, sys.stdin):
-        folder = Path(request["table"])
         try:
             where = {entry["column"]: literal(entry) for entry in request["where"]}
-            parts = scan(str(folder.parents[1]), f"{folder.parent.stem}.{folder.name}", where)
+            parts = scan(request["table"], where)
             answer = {"rows": [row for part in parts for row in plain_rows(part)]}
         except Exception:
             answer = {"error": traceback.format_exc()}

@@ -1,10 +1,11 @@
 """pypaimon as a reader."""
 
-from protocol import serve
+from protocol import in_catalog, serve
 from pypaimon import CatalogFactory
 
 
-def scan(warehouse, identifier, where):
+def scan(location, where):
+    warehouse, identifier = in_catalog(location)
     table = CatalogFactory.create({"warehouse": warehouse}).get_table(identifier)
     builder = table.new_read_builder()
     if where:

@@ -1,10 +1,11 @@
 """pypaimon-rust as a reader."""
 
-from protocol import serve
+from protocol import in_catalog, serve
 from pypaimon_rust.datafusion import PaimonCatalog
 
 
-def scan(warehouse, identifier, where):
+def scan(location, where):
+    warehouse, identifier = in_catalog(location)
     builder = PaimonCatalog({"warehouse": warehouse}).get_table(identifier).new_read_builder()
     if where:
         conditions = [

@@ -1,0 +1,283 @@
+"""The lake on a real S3 server."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+import pytest
+from seaweed import BUCKET, KEY, SECRET, Proxy, options, seaweed
+
+import forebay
+from forebay.fs import Environment
+from forebay.lake.paimon import manifests
+from forebay.lake.s3 import S3Client, S3Store
+
+both_formats = pytest.mark.parametrize("lake_format", ["paimon", "iceberg"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_ambient_aws():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+            patch.setenv(name, os.devnull)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("no_proxy", "127.0.0.1")
+        yield
+
+
+@pytest.fixture(scope="module")
+def port(no_ambient_aws, tmp_path_factory):
+    with seaweed(tmp_path_factory.mktemp("seaweed")) as port:
+        yield port
+
+
+@pytest.fixture
+def proxy(port):
+    with Proxy(port) as proxy:
+        yield proxy
+        proxy.shutdown()
+
+
+def store_at(port, prefix):
+    return S3Store(Environment(), S3Client(BUCKET, options(port)), prefix)
+
+
+@pytest.fixture
+def store(port, tmp_path):
+    """The whole lake of a test."""
+    return store_at(port, tmp_path.name)
+
+
+def create(folder, store, lake_options, lake_format="paimon", freshness="1h"):
+    db = forebay.connect(folder, lake=store.location, lake_options=lake_options)
+    db.sql(f"""
+        CREATE TABLE t (id BIGINT, part STRING, n BIGINT, PRIMARY KEY (id, part) NOT ENFORCED)
+        PARTITIONED BY (part) WITH (
+          'table.merge-engine' = 'aggregation', 'fields.n.agg' = 'sum',
+          'table.delete.behavior' = 'allow', 'table.datalake.enabled' = 'true',
+          'table.datalake.format' = '{lake_format}', 'table.datalake.freshness' = '{freshness}')
+    """)
+    return db
+
+
+def add(db, *ids, part="a/b +é%"):
+    db.table("t").write([{"id": id_, "part": part, "n": 1} for id_ in ids])
+
+
+def counts(db, table="t"):
+    return dict(db.sql(f"SELECT id, n FROM {table}").fetchall())
+
+
+def status(db):
+    return db._status().to_pylist()[0]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_the_store_behaves_as_a_folder(store):
+    for path in ("a/one", "a/b/two", "ab"):
+        store.put(path, path.encode())
+    assert (store.names(""), store.names("a"), store.names("c")) == (["a", "ab"], ["b", "one"], [])
+    assert sorted(store.walk("a/")) == ["a/b/two", "a/one"]
+    store.remove("ab")
+    store.remove("ab")
+    for use in (store.read, store.open):
+        with pytest.raises(FileNotFoundError):
+            use("ab")
+
+
+def test_a_listing_goes_past_one_page(store):
+    names = [f"{number:04}" for number in range(1005)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: store.put(f"many/{name}", b""), names))
+    assert store.names("many") == names
+
+
+def test_threads_read_only_their_ranges_of_one_file(store, proxy, tmp_path):
+    data = Random(0).randbytes(2_000_000)
+    store.put("large", data)
+    file, starts = store_at(proxy.server_port, tmp_path.name).open("large"), range(0, 2**21, 99_999)
+    with ThreadPoolExecutor(4) as pool:
+        pieces = list(pool.map(lambda start: file.read_at(100, start), starts))
+    assert pieces == [data[start : start + 100] for start in starts]
+    assert proxy.bytes_sent == sum(map(len, pieces))
+
+
+def test_one_of_many_exclusive_puts_wins(store):
+    def wins(path, number):
+        try:
+            store.put(path, b"%d" % number, exclusive=True)
+        except FileExistsError:
+            return False
+        return True
+
+    with ThreadPoolExecutor(6) as pool:
+        for path in "abc":
+            won = list(pool.map(wins, [path] * 6, range(6)))
+            assert (sum(won), store.read(path)) == (1, b"%d" % won.index(True))
+
+
+def test_a_lost_reply_does_not_change_who_won(store, proxy, tmp_path):
+    store.put("theirs", b"same", exclusive=True)
+    proxy.fault = "lose replies"
+    unlucky = store_at(proxy.server_port, tmp_path.name)
+    unlucky.put("ours", b"same", exclusive=True)
+    with pytest.raises(FileExistsError):
+        unlucky.put("theirs", b"same", exclusive=True)
+    assert {"ours", "theirs"} < {path.rpartition("/")[2] for path in proxy.lost}
+    assert store.walk() == ["ours", "theirs"]
+
+
+def test_a_server_that_ignores_the_condition_is_refused(store, proxy, tmp_path):
+    proxy.fault = "ignore conditions"
+    with create(tmp_path, store, options(proxy.server_port)) as db:
+        add(db, 1)
+        with pytest.raises(forebay.UnavailableError, match="ignores If-None-Match"):
+            db.table("t").tier()
+    assert store.walk() == []
+
+
+@both_formats
+def test_a_table_is_tiered_read_compacted_expired_and_dropped(store, port, tmp_path, lake_format):
+    with (
+        create(tmp_path, store, options(port), lake_format) as db,
+        forebay.connect(tmp_path, read_only=True, lake_options=options(port)) as reader,
+    ):
+        db.sql("ALTER TABLE t SET ('table.datalake.auto-expire-snapshot' = 'false')")
+        for ids in ([1, 2, 3], [2, 3], [3]):
+            add(db, *ids)
+            db.sql("DELETE FROM t WHERE id = 1")
+            db.table("t").tier()
+        add(db, 3, 4)
+        assert db.table("t").lake_location.startswith(f"{store.location}/{lake_format}/")
+        assert counts(reader, "t$lake") == {2: 2, 3: 3}
+        assert counts(reader) == {2: 2, 3: 4, 4: 1}
+
+        db.sql("CALL sys.compact('t')")
+        before = store.walk()
+        db.sql("ALTER TABLE t SET ('snapshot.time-retained' = '1ms')")
+        db.sql("CALL sys.expire_snapshots('t')")
+        [(path,)] = reader.sql("SELECT file_path FROM t$lake$files").fetchall()
+        left = [f"{store.location}/{name}" for name in store.walk() if name.endswith(".parquet")]
+        assert left == [path]
+        assert len(store.walk()) < len(before)
+        assert counts(reader) == {2: 2, 3: 4, 4: 1}
+
+        db.sql("DROP TABLE t")
+        assert store.walk() == []
+
+
+@both_formats
+def test_a_large_file_is_read_by_column(store, proxy, tmp_path, lake_format):
+    random = Random(0)
+    with forebay.connect(
+        tmp_path, lake=store.location, lake_options=options(proxy.server_port)
+    ) as db:
+        db.sql(f"""CREATE TABLE t (n INT, noise BYTES) WITH (
+            'table.datalake.enabled' = 'true', 'table.datalake.format' = '{lake_format}')""")
+        db.table("t").write([{"n": n, "noise": random.randbytes(1000)} for n in range(3000)])
+        db.table("t").tier()
+        proxy.bytes_sent = 0
+        assert db.sql("SELECT SUM(n) FROM t$lake").fetchall() == [(sum(range(3000)),)]
+        assert proxy.bytes_sent < 1_000_000
+
+
+@both_formats
+def test_writes_go_on_through_an_outage_and_the_lake_catches_up(
+    store, proxy, tmp_path, lake_format
+):
+    with create(tmp_path, store, options(proxy.server_port), lake_format, "50ms") as db:
+        add(db, 1)
+        db.table("t").tier()
+        proxy.fault = "down"
+        add(db, 1, 2)
+        with pytest.raises(forebay.UnavailableError, match="does not answer"):
+            db.table("t").tier()
+        add(db, 2, 3)
+        assert db.table("t").get((2, "a/b +é%"))["n"] == 2
+        eventually(lambda: "does not answer" in (status(db)["last_error"] or ""))
+        proxy.fault = None
+        eventually(lambda: (status(db)["hot_rows"], status(db)["last_error"]) == (0, None))
+        assert counts(db, "t$lake") == {1: 2, 2: 2, 3: 1}
+
+
+def test_a_silent_server_times_out(proxy):
+    proxy.fault = "silent"
+    client = S3Client(BUCKET, options(proxy.server_port) | {"s3.request-timeout": "0.1"})
+    with pytest.raises(OSError, match="ReadTimeoutError"):
+        client.request("get_object", Key="ready")
+
+
+@both_formats
+def test_two_tierers_never_both_commit_the_same_rows(store, port, tmp_path, lake_format):
+    one, two = tmp_path / "one", tmp_path / "two"
+    # The copy has to share the catalog, where an Iceberg table's commits are decided.
+    shared = options(port) | {"type": "sql", "uri": f"sqlite:///{tmp_path}/catalog.db"}
+    with forebay.connect(one, lake=store.location, lake_options=shared) as db:
+        db.sql(f"""CREATE TABLE t (n INT) WITH (
+            'table.datalake.enabled' = 'true', 'table.datalake.format' = '{lake_format}')""")
+    for rows in range(1, 4):
+        with forebay.connect(one, lake_options=shared) as db:
+            db.table("t").write([{"n": rows}])
+        shutil.rmtree(two, ignore_errors=True)
+        shutil.copytree(one, two)
+        with (
+            forebay.connect(one, lake_options=shared) as first,
+            forebay.connect(two, lake_options=shared) as second,
+            ThreadPoolExecutor(2) as pool,
+        ):
+            list(pool.map(lambda db: db.table("t").tier(), (first, second)))
+            for db in (first, second):
+                assert db.sql("SELECT COUNT(*) FROM t$lake").fetchall() == [(rows,)]
+                assert db.sql("SELECT COUNT(*) FROM t$lake$snapshots").fetchall() == [(rows,)]
+
+
+@both_formats
+def test_the_endpoint_is_remembered_and_no_credential_is(store, port, tmp_path, lake_format):
+    with create(tmp_path, store, options(port), lake_format) as db:
+        add(db, 1, 2)
+        db.table("t").tier()
+    stored = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    stored += map(store.read, store.walk())
+    assert not any(secret.encode() in data for data in stored for secret in (KEY, SECRET))
+
+    command = [sys.executable, "-m", "forebay.cli", "sql", tmp_path, "--format", "csv"]
+    command += ["-c", "SELECT SUM(n) AS n FROM t$lake"]
+    environment = os.environ | {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    assert subprocess.check_output(command, env=environment, text=True).split() == ["n", "2"]
+
+
+@pytest.mark.parametrize(
+    ("bucket", "secret", "message"),
+    [(BUCKET, "dummy-wrong-key", "denies access"), ("absent", SECRET, "no bucket 'absent'")],
+)
+def test_a_refusal_names_its_cause_and_no_credential(port, tmp_path, bucket, secret, message):
+    given = options(port) | {"s3.secret-access-key": secret}
+    with (
+        forebay.connect(tmp_path, lake=f"s3://{bucket}", lake_options=given) as db,
+        pytest.raises(forebay.UnavailableError, match=message) as caught,
+    ):
+        db.sql("CREATE TABLE t (n INT) WITH ('table.datalake.enabled' = 'true')")
+    assert "dummy-" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_an_external_path_is_the_url_of_its_object(store, port, tmp_path):
+    with create(tmp_path, store, options(port)) as db:
+        add(db, 1, part="x" * 300)
+        db.table("t").tier()
+    paths = [path for path in store.walk() if "/manifest-" in path and "-list-" not in path]
+    entries = [entry for path in paths for entry in manifests.decode(store.read(path))]
+    objects = {f"{store.location}/{path}" for path in store.walk() if path.endswith(".parquet")}
+    assert {entry["_FILE"]["_EXTERNAL_PATH"] for entry in entries} == objects != set()

@@ -11,6 +11,7 @@ import uuid
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 from datetime import datetime, timedelta
+from decimal import Decimal
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -22,6 +23,7 @@ Decoder: TypeAlias = Callable[[Any], Any]
 Schema: TypeAlias = dict[str, Any]  # Kafka Connect's, and empty where the event has none
 
 _EPOCH = datetime(1970, 1, 1)
+_MAX_SCALE = 16_383  # PostgreSQL's
 _BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?")
 _ADD_SCHEMAS = "Have Debezium send schemas (schemas.enable=true)"
 
@@ -78,11 +80,9 @@ def _bytes_as_text(value: Any) -> bytes:
 def _decimal(scale: int, value: Any) -> Any:
     if type(value) is not str:  # the converter's decimal.format is numeric
         return value
-    unscaled = int.from_bytes(_bytes(value), signed=True)
-    if not 0 < scale < 1000:
-        return f"{unscaled}e{-scale}" if scale else str(unscaled)
-    digits = str(abs(unscaled)).zfill(scale + 1)
-    return f"{'-' * (unscaled < 0)}{digits[:-scale]}.{digits[-scale:]}"
+    if abs(scale) > _MAX_SCALE:
+        raise Misfit("its scale is out of range")
+    return format(Decimal(f"{int.from_bytes(_bytes(value), signed=True)}e{-scale}"), "f")
 
 
 def _variable_scale(value: Any) -> Any:

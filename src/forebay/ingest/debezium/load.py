@@ -133,7 +133,8 @@ class _Load:
             return position.advance(event, order)
         if self._translator.accumulating:
             raise InvalidError(
-                f"the event has no position of PostgreSQL or MySQL in `source`, so '{self._definition}' "
-                "would aggregate it twice if it came again. Load it into a table that keeps last rows."
+                "the event has no position of PostgreSQL or MySQL in `source`, so table "
+                f"'{self._definition}' would aggregate it twice if it came again. Load it into a "
+                "table that keeps the last row."
             )
         return True

@@ -19,7 +19,7 @@ key change. A resend can begin among them, so those at the last place are rememb
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 from forebay.ingest.debezium.events import SNAPSHOT, Event
@@ -45,17 +45,18 @@ class Position:
     """How far a table has followed one source table. It is stored as a bookmark."""
 
     change: Order = field(default_factory=list)  # of the last change
-    seen: dict[str, None] = field(default_factory=dict)  # digests of the events at that place
+    seen: set[str] = field(default_factory=set)  # digests of the events at that place
     snapshot: Order = field(default_factory=list)  # of the last snapshot
     overtaken: bool = False  # a change has followed that snapshot
     deleted: str | None = None  # the row that the last event deleted, for a key change
 
     @classmethod
     def from_text(cls, text: str | None) -> Self:
-        return cls(**json.loads(text or "{}"))
+        stored = json.loads(text or "{}")
+        return cls(**stored | {"seen": set(stored.get("seen", ()))})
 
     def text(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
+        return json.dumps(vars(self), separators=(",", ":"), default=sorted)
 
     def advance(self, event: Event, order: Order) -> bool:
         """Move past the event, unless it is an old one.
@@ -71,10 +72,11 @@ class Position:
             self.snapshot, self.overtaken = order, False
             return True
         if order > self.change:
-            self.change, self.seen = order, {}
+            self.change, self.seen = order, set()
         content = repr((event.op, event.source.get("row"), event.before, event.after))
         digest = hashlib.blake2b(content.encode(), digest_size=8).hexdigest()
         if digest in self.seen:
             return False
-        self.seen[digest], self.overtaken = None, True
+        self.seen.add(digest)
+        self.overtaken = True
         return True

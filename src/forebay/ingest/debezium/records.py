@@ -77,8 +77,8 @@ class Translator:
     def _decode(self, event: Event) -> _Change:
         if event.op == TRUNCATE:
             raise InvalidError(
-                f"the source table was truncated, which a load cannot repeat. Empty '{self._table}' "
-                "yourself, and load the events after this one."
+                "the source table was truncated, which a load cannot repeat. Empty "
+                f"'{self._table}' yourself, and load the events after this one."
             )
         # Outside the replica identity, `before` holds NULLs and zeros in place of values.
         before = event.columns.decode(event.before, None if self._retracts else self._key)
@@ -98,7 +98,9 @@ class Translator:
         """Each change's key before and after it, and the stored rows that the changes need."""
         moves = [c.op == UPDATE and self._may_move(c) for c in changes]
         needy = [
-            move or c.op in (SNAPSHOT, DELETE) or UNCHANGED in c.after.values()
+            move
+            or c.op in (SNAPSHOT, DELETE)
+            or UNCHANGED in (*c.before.values(), *c.after.values())
             for c, move in zip(changes, moves, strict=True)
         ]
         if not any(needy):

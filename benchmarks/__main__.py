@@ -6,11 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import engines, read, report, upkeep, write
+from benchmarks import engines, latency, load, read, report, upkeep, write
 from benchmarks.answers import WrongAnswerError
 from benchmarks.runner import Run
 
-SUITES = {"write": write, "engines": engines, "read": read, "upkeep": upkeep}
+SUITES = {
+    suite.__name__.removeprefix("benchmarks."): suite
+    for suite in (write, engines, read, load, latency, upkeep)
+}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -1,5 +1,6 @@
 """Opens warehouses with a replaced clock, files or sizes."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,4 +42,21 @@ def connect(path, *, read_only=False, tiny=False, clock=None, files=None, **sett
 
 
 def run_due(db):
+    db._session.jobs.run_due()
     db._session.warehouse.upkeep.run_due()
+
+
+def replay(rows, changes):
+    """Apply changes to a Counter of rows. None may take back a row that is not there."""
+    for kind, *values in zip(*(column.to_pylist() for column in changes.columns), strict=True):
+        row = tuple(values)
+        if kind in ("insert", "update_after"):
+            rows[row] += 1
+        else:
+            assert rows[row] > 0, (kind, row)
+            rows[row] -= 1
+    return rows
+
+
+def counted(db, query):
+    return Counter(db.sql(query).fetchall())

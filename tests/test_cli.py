@@ -360,3 +360,48 @@ def test_the_demo_shows_its_sql_and_results_and_leaves_nothing(run, tmp_path, mo
     ]:
         assert result in words.split(statement)[1].split(";")[0]
     assert not list(tmp_path.iterdir())
+
+
+def test_tail_prints_changes_as_they_come_and_says_where_to_go_on(run, sql):
+    command = [*COMMAND, "tail", "w", "t", "--format", "json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert {json.loads(process.stdout.readline())["id"] for _ in range(2)} == {1, 20}
+        sql("DELETE FROM t WHERE id = 1")
+        assert json.loads(process.stdout.readline())["_change_type"] == "delete"
+        process.send_signal(signal.SIGINT)
+        position = process.stderr.read().split()[-1].decode()
+    assert process.returncode == 0
+    sql("INSERT INTO t VALUES (3, 'three')")
+    command = [*COMMAND, "tail", "w", "t", "--format", "csv", "--no-follow", "--start", position]
+    assert subprocess.check_output(command) == b"_change_type,id,name\ninsert,3,three\n"
+
+
+def test_a_streaming_query_prints_its_first_rows_at_once(sql):
+    script = "SET 'execution.runtime-mode' = 'streaming'; SELECT COUNT(*) AS n FROM t"
+    with subprocess.Popen([*COMMAND, "sql", "w", "-c", script], stdout=subprocess.PIPE) as process:
+        assert any(line.split()[::2] == [b"update_after", b"2"] for line in process.stdout)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.parquet"])
+def test_output_writes_a_file_that_loads_back(run, sql, name):
+    sql("CREATE TABLE u (id INT, name STRING); SELECT * FROM t", "--output", name)
+    assert run("load", "w", "u", name).code == 0
+    assert sql("SELECT * FROM u ORDER BY id") == sql("SELECT * FROM t ORDER BY id")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["-c", "SELECT CAST(IF(n < 9999, '1', 'x') AS INT) FROM numbers"], "convert"),
+        (["-c", "USE `default`"], "no statement gave rows"),
+        (["-c", "SELECT 1", "--format", "json"], "contradicts the name"),
+        (["-c", "SET 'execution.runtime-mode' = 'streaming'; SELECT * FROM t"], "never ends"),
+    ],
+)
+def test_a_failed_output_leaves_the_old_file(run, numbers, tmp_path, arguments, reason):
+    (tmp_path / "out.csv").write_text("old")
+    outcome = run("sql", "w", "--output", "out.csv", *arguments)
+    assert (outcome.code, reason in outcome.err) == (1, True), outcome.err
+    assert [path.read_text() for path in tmp_path.iterdir() if path.is_file()] == ["old"]

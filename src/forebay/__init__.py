@@ -14,9 +14,10 @@ from forebay.errors import (
 )
 
 if TYPE_CHECKING:
-    from forebay.api import Commit, Connection, Result, Table, connect
+    from forebay.api import Changes, Commit, Connection, Result, Stream, Table, connect
 
 __all__ = [
+    "Changes",
     "Commit",
     "Connection",
     "CorruptionError",
@@ -26,6 +27,7 @@ __all__ = [
     "NotFoundError",
     "OptionWarning",
     "Result",
+    "Stream",
     "Table",
     "UnavailableError",
     "UnknownOutcomeError",

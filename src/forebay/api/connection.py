@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -63,8 +64,8 @@ def _folder(target: str | os.PathLike[str]) -> Path:
 def _close(session: Session, process: int) -> None:
     if process == os.getpid():  # a forked child shares the files, and must leave them alone
         try:
-            with disk_errors("close the warehouse"):
-                session.warehouse.close()
+            with disk_errors("close the warehouse"), closing(session.warehouse):
+                session.jobs.finish()
         finally:
             session.duck.close()
 
@@ -76,6 +77,8 @@ class Connection:
         self._open_session: Session | None = session
         self._root = root  # which must outlive its cursors
         self._finalizer = None if root else weakref.finalize(self, _close, session, os.getpid())
+        if not root:
+            session.jobs.start(session)
 
     @property
     def _session(self) -> Session:

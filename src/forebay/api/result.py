@@ -19,7 +19,8 @@ _KEPT_BYTES = 1 << 24
 class Result:
     """A large result streams: it is computed as it is read, so iterate over it only once.
 
-    A small one, and one that has been collected, can be read any number of times.
+    A small one, and one that has been collected, can be read any number of times. That of a
+    streaming query yields changes until it is closed, and cannot be collected.
     """
 
     def __init__(self, output: Output, owner: object) -> None:
@@ -63,13 +64,33 @@ class Result:
             raise
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
-        return self._read(_KEPT_BYTES)
+        return iter(self._next_change, None) if self._is_endless else self._read(_KEPT_BYTES)
+
+    def _next_change(self) -> pa.RecordBatch | None:
+        if self._failure:
+            raise self._failure
+        return self._next()
+
+    @property
+    def _is_endless(self) -> bool:
+        return self._output.stop is not None
+
+    def _check_ends(self) -> None:
+        if self._is_endless:
+            raise InvalidError("a streaming query never ends. Iterate over its result.")
+
+    def close(self) -> None:
+        """End a streaming query, even if another thread is waiting for its next changes."""
+        if self._output.stop:
+            self._output.stop.set()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        self._check_ends()
         reader = pa.RecordBatchReader.from_batches(self.schema, iter(self))
         return reader.__arrow_c_stream__(requested_schema)
 
     def to_arrow(self) -> pa.Table:
+        self._check_ends()
         return pa.Table.from_batches(self._read(float("inf")), self.schema)
 
     def to_pandas(self) -> Any:
@@ -95,6 +116,8 @@ class Result:
     def __repr__(self) -> str:
         if not self.schema.names:
             return self._output.status
+        if self._is_endless:
+            return f"<forebay.Result streaming {', '.join(self.schema.names)}>"
         rows: list[tuple[str, ...]] = []
         for batch in self._read(float("inf")):
             texts = (to_text(column).to_pylist() for column in batch[: _SHOWN_ROWS + 1].columns)

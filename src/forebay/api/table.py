@@ -2,18 +2,23 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
+from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 
 from forebay.api.result import Result
+from forebay.api.stream import Stream
 from forebay.catalog.definition import Definition
 from forebay.catalog.values import conform
 from forebay.errors import InvalidError
 from forebay.fs.formats import disk_errors
 from forebay.lake.keeper import lake_errors
 from forebay.read import OpenTable, Pinned
+from forebay.read.feed import Feed
+from forebay.read.position import Position
 from forebay.sql.session import Output
 from forebay.table import View
 from forebay.table.inputs import Bookmark, delete, write
@@ -29,7 +34,7 @@ class Commit:
 
     rows: int  # that the write brought, whether or not the merge engine kept them
     skipped: bool  # its writer had had this sequence already, so nothing was written
-    position: str  # the end of the table's log after it, as an opaque text
+    position: str  # where a stream starts, to get exactly the changes after it
 
 
 def _name(value: object, role: str) -> str:
@@ -109,7 +114,7 @@ class Table:
         )
 
     def _commit(self, view: View, rows: int, skipped: bool) -> Commit:
-        return Commit(rows, skipped, f"{self._identity.id}-{view.position}")
+        return Commit(rows, skipped, Position(view.position).text(self._identity))
 
     def get(self, key: object) -> dict[str, Any] | None:
         """The row of a key, which is a scalar, a tuple in the key's order, or a dict."""
@@ -143,6 +148,22 @@ class Table:
         with disk_errors(f"read table '{definition}'"):
             scan = self._open().pin().rows(schema, {})
         return Result(Output(schema, (conform(batch, schema) for batch in scan.batches())), self)
+
+    def stream(self, start: str | datetime = "full", *, follow: bool = True) -> Stream:
+        """The table's changes, each once.
+
+        `start` is `full` (every row, and then the changes), `earliest`, `latest`, a time or a
+        position. Without `follow`, the stream ends at the commit that is now the last.
+        """
+        if not isinstance(start, str | datetime):
+            raise InvalidError(
+                "`start` must be 'full', 'earliest', 'latest', a time or a position."
+            )
+        if isinstance(start, datetime) and start.tzinfo is None:
+            start = start.replace(tzinfo=ZoneInfo(self._connection._session.zone))
+        feed = Feed(self._open, start)
+        with disk_errors(f"read table '{self._identity}'"):
+            return Stream(feed, None if follow else self._open().hot.end())
 
     def tier(self) -> None:
         """Move every commit so far into the lake now."""

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from forebay.catalog.definition import Definition
+from forebay.catalog.job import Job
 from forebay.errors import InvalidError, NotFoundError, did_you_mean
 
 
@@ -19,6 +20,12 @@ class Catalog:
     next_id: int = 1
     lake: str | None = None
     lake_options: dict[str, str] = field(default_factory=dict)  # only those that are no secret
+    jobs: tuple[Job, ...] = ()
+    next_job: int = 1
+
+    @cached_property
+    def running_jobs(self) -> list[Job]:
+        return [job for job in self.jobs if not job.stopped]
 
     @cached_property
     def _by_name(self) -> dict[tuple[str, str], Definition]:
@@ -46,13 +53,39 @@ class Catalog:
         hint = did_you_mean(name, [table.name for table in self.tables_in(database)])
         raise NotFoundError(f"there is no table '{name}' in database '{database}'.{hint}")
 
+    def by_id(self, table: int) -> Definition:
+        if table not in self.tables:
+            raise NotFoundError("the table has been dropped.")
+        return self.tables[table]
+
     def with_table(self, table: Definition) -> Self:
         tables = {**self.tables, table.id: table}
         return replace(self, tables=tables, next_id=max(self.next_id, table.id + 1))
 
     def without_table(self, table: Definition) -> Self:
+        """The stopped jobs that used it go too."""
+        for job in (job for job in self.running_jobs if job.uses(table.id)):
+            raise InvalidError(f"job {job.id} uses table '{table}'. Run STOP JOB '{job.id}' first.")
         tables = {id_: other for id_, other in self.tables.items() if id_ != table.id}
-        return replace(self, tables=tables, dropped=(*self.dropped, table))
+        jobs = tuple(job for job in self.jobs if not job.uses(table.id))
+        return replace(self, tables=tables, dropped=(*self.dropped, table), jobs=jobs)
+
+    def with_job(self, job: Job) -> Self:
+        for table, _ in job.tables:
+            self.by_id(table)
+        if not job.stopped and job.source in self._fed_by(job.target):
+            raise InvalidError(
+                f"this job would feed its own source, '{self.tables[job.source]}', and never end. "
+                "Write to another table."
+            )
+        jobs = {other.id: other for other in (*self.jobs, job)}
+        next_job = max(self.next_job, int(job.id) + 1)
+        return replace(self, jobs=tuple(jobs.values()), next_job=next_job)
+
+    def _fed_by(self, table: int) -> set[int]:
+        """The table, and all that running jobs carry its rows to."""
+        fed = (self._fed_by(job.target) for job in self.running_jobs if job.source == table)
+        return {table}.union(*fed)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -62,14 +95,17 @@ class Catalog:
             "next_id": self.next_id,
             "lake": self.lake,
             "lake_options": self.lake_options,
+            "jobs": [job.to_json() for job in self.jobs],
+            "next_job": self.next_job,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         tables = {table.id: table for table in map(Definition.from_json, data["tables"])}
         dropped = tuple(map(Definition.from_json, data["dropped"]))
-        lake = data["lake"], data.get("lake_options", {})
-        return cls(tuple(data["databases"]), tables, dropped, data["next_id"], *lake)
+        lake = data["lake"], data["lake_options"]
+        jobs = tuple(map(Job.from_json, data.get("jobs", ()))), data.get("next_job", 1)
+        return cls(tuple(data["databases"]), tables, dropped, data["next_id"], *lake, *jobs)
 
 
 def check_name(name: str, kind: str) -> None:

@@ -25,6 +25,19 @@ class Format(StrEnum):
     JSON = "json"
 
 
+class FileFormat(StrEnum):
+    CSV = "csv"
+    JSON = "json"
+    PARQUET = "parquet"
+    XLSX = "xlsx"
+    DEBEZIUM = "debezium"
+
+
+class DateOrder(StrEnum):
+    DMY = "dmy"
+    MDY = "mdy"
+
+
 Warehouse = Annotated[str, typer.Argument(metavar="WAREHOUSE", help="The warehouse's folder.")]
 FormatOption = Annotated[
     Format, typer.Option("--format", help="How to print rows. json is one object per line.")
@@ -47,6 +60,12 @@ def sql(
         list[Path] | None,
         typer.Option("--file", "-f", metavar="FILE", help="Run this script. Repeatable."),
     ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Write the rows to a .csv, .jsonl or .parquet."
+        ),
+    ] = None,
     output_format: FormatOption = Format.TABLE,
     escape_formulas: Annotated[
         bool,
@@ -58,30 +77,99 @@ def sql(
     """Run SQL from -c, -f or standard input, or open a shell."""
     if commands and files:
         raise InvalidError("-c and -f cannot be combined. Give one of them.")
-    if escape_formulas and output_format != Format.CSV:
-        raise InvalidError("--escape-formulas applies only to CSV. Add --format csv.")
+    from forebay.cli.export import format_of
     from forebay.cli.output import Printer
     from forebay.cli.sql import run_sql
 
-    run_sql(warehouse, commands or [], files or [], Printer(output_format, escape_formulas))
+    chosen = format_of(output, output_format) if output else output_format
+    if escape_formulas and chosen != Format.CSV:
+        raise InvalidError("--escape-formulas applies only to CSV. Add --format csv.")
+    run_sql(warehouse, commands or [], files or [], Printer(chosen, escape_formulas), output)
+
+
+@app.command()
+def tail(
+    warehouse: Warehouse,
+    table: Annotated[str, typer.Argument(metavar="TABLE", help="A table, or database.table.")],
+    start: Annotated[
+        str,
+        typer.Option(metavar="WHERE", help="full, earliest, latest, an ISO time or a position."),
+    ] = "full",
+    follow: Annotated[bool, typer.Option(help="Wait for new changes, until Ctrl-C.")] = True,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """Print a table's rows, and then each change as it comes."""
+    from forebay.cli.output import Printer
+    from forebay.cli.tail import run_tail
+
+    run_tail(warehouse, table, start, follow, Printer(output_format))
 
 
 @app.command()
 def load(
     warehouse: Warehouse,
     table: Annotated[str, typer.Argument(metavar="TABLE", help="A table, or database.table.")],
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Loaded in this order.")],
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="Loaded in this order. - is standard input."),
+    ],
+    file_format: Annotated[
+        FileFormat | None, typer.Option("--format", help="If name and content do not tell it.")
+    ] = None,
     source: Annotated[
         str | None, typer.Option(metavar="NAME", help="The feed that the rows come from.")
     ] = None,
+    create: Annotated[
+        bool, typer.Option("--create", help="Make the table from the files, if it is absent.")
+    ] = False,
+    key: Annotated[
+        list[str] | None, typer.Option(metavar="COL", help="The new table's key. Repeatable.")
+    ] = None,
+    rejects: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Add bad rows to this, and load the rest.")
+    ] = None,
+    again: Annotated[
+        bool, typer.Option("--again", help="Load a file even if the table has had it.")
+    ] = False,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="COL", help="Leave this column out. Repeatable.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of the text, such as cp1250.")
+    ] = None,
+    delimiter: Annotated[
+        str | None, typer.Option(metavar="CHAR", help="What separates cells, or `tab`.")
+    ] = None,
+    header_line: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The line that names the columns.")
+    ] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook.")] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar="MARK", help="The decimal mark: a point or a comma.")
+    ] = None,
+    date_order: Annotated[
+        DateOrder | None, typer.Option(help="Whether 03/04/2026 has its day or month first.")
+    ] = None,
 ) -> None:
-    """Load CSV, JSON Lines or Parquet files, one commit each.
+    """Load CSV, JSON Lines, Parquet or xlsx files, or Debezium's change events.
 
-    A file may be zipped or gzipped. A file with a bad row is not loaded at all.
+    A file is one commit, and may be zipped or gzipped. One with a bad row is not loaded at all,
+    and one that the table has had is skipped.
     """
-    from forebay.cli.load import run_load
+    from forebay.cli.load import Load
+    from forebay.ingest.options import FileOptions
 
-    run_load(warehouse, table, files, source)
+    options = FileOptions(
+        format=file_format,
+        encoding=encoding,
+        delimiter="\t" if delimiter in ("tab", "\\t") else delimiter,
+        header_line=header_line,
+        sheet=sheet,
+        decimal=decimal,
+        date_order=date_order,
+        ignore=tuple(ignore or ()),
+    )
+    Load(warehouse, table, files, options, source, create, key or (), rejects, again).run()
 
 
 @app.command()

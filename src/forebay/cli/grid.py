@@ -14,7 +14,9 @@ _MEASURED_ROWS = 1000
 Line = tuple[str, ...]
 
 
-def grid_lines(schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> Iterator[list[str]]:
+def grid_lines(
+    schema: pa.Schema, batches: Iterator[pa.RecordBatch], live: bool
+) -> Iterator[list[str]]:
     """Yield the lines a batch at a time. The header waits for the first rows, to fit them."""
     grid = _Grid(schema)
     first: list[Line] = []
@@ -22,7 +24,7 @@ def grid_lines(schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> Iterator
     for batch in batches:
         first += grid.measure(batch)
         rows += batch.num_rows
-        if rows >= _MEASURED_ROWS:
+        if live or rows >= _MEASURED_ROWS:
             break
     yield [*grid.header(), *map(grid.align, first)]
     for batch in batches:

@@ -24,23 +24,29 @@ class Printer:
     def result(self, result: Result) -> None:
         """With CSV and JSON, standard output carries nothing but rows."""
         if result.schema.names:
-            self.rows(result.schema, result)
+            self.rows(result.schema, result, live=result._is_endless)
         elif self.format == "table":
             say(str(result))
         else:
             note(str(result))
 
-    def rows(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+    def rows(
+        self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], live: bool = False
+    ) -> None:
+        """`live` rows may be long in coming, so none waits for the next."""
         on_terminal = sys.stdout.isatty()
-        for lines in self._lines(schema, _chunks(batches)):
+        for lines in self.lines(schema, batches, live):
             text = "\n".join(lines)
             print(harmless(text) if on_terminal else text, flush=True)
 
-    def _lines(self, schema: pa.Schema, chunks: Iterator[pa.RecordBatch]) -> Iterator[list[str]]:
+    def lines(
+        self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], live: bool = False
+    ) -> Iterator[list[str]]:
+        chunks = _chunks(batches)
         if self.format == "table":
-            return grid_lines(schema, chunks)
+            return grid_lines(schema, chunks, live)
         if self.format == "json":
-            return (json_objects(_distinct(schema.names), chunk.columns) for chunk in chunks)
+            return (json_objects(distinct(schema.names), chunk.columns) for chunk in chunks)
         header = [pa.array([name]) for name in schema.names]
         return map(self._csv_lines, chain([header], (chunk.columns for chunk in chunks)))
 
@@ -64,7 +70,7 @@ def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             yield batch.slice(start, _CHUNK_ROWS)
 
 
-def _distinct(names: Sequence[str]) -> list[str]:
+def distinct(names: Sequence[str]) -> list[str]:
     """A second `id` becomes `id_1`, as a JSON parser would keep only one of them."""
     result: list[str] = []
     for name in names:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forebay.api import Connection, connect
+from forebay.cli.export import Export
 from forebay.cli.interrupts import interruptible
 from forebay.cli.output import Printer
 from forebay.cli.terminal import note
@@ -18,14 +19,21 @@ class Script(NamedTuple):
     text: str
 
 
-def run_sql(warehouse: str, commands: list[str], files: list[Path], printer: Printer) -> None:
+def run_sql(
+    warehouse: str, commands: list[str], files: list[Path], printer: Printer, output: Path | None
+) -> None:
     scripts = [_decode("-c", text.encode(errors="surrogateescape")) for text in commands]
     scripts += [_decode(str(path), path.read_bytes()) for path in files]
     if not scripts and not sys.stdin.isatty():
         scripts = [_decode("standard input", sys.stdin.buffer.read())]
+    if output and not scripts:
+        raise InvalidError("--output needs a query. Give one with -c or -f.")
+    export = output and Export(output, printer)
     with _connect(warehouse) as db:
         for script in scripts:
-            _run_script(db, script, printer)
+            _run_script(db, script, export or printer)
+        if export and not export.is_written:
+            raise InvalidError(f"no statement gave rows, so {output} was not written.")
         if not scripts:
             from forebay.cli.shell import run_shell
 
@@ -53,7 +61,7 @@ def _connect(warehouse: str) -> Connection:
         return db
 
 
-def _run_script(db: Connection, script: Script, printer: Printer) -> None:
+def _run_script(db: Connection, script: Script, printer: Printer | Export) -> None:
     """Stop at the first statement that fails. Those before it stay committed."""
     statements = split_statements(script.text)
     for number, statement in enumerate(statements, 1):

@@ -112,11 +112,12 @@ class LakeKeeper:
 
         return self._round(work)
 
-    def expire(self, *, remove: bool) -> int:
+    def expire(self, *, remove: bool, held: int | None = None) -> int:
         """Return the log position that the oldest snapshot within the retention covers.
 
-        A snapshot is within it until its successor is `snapshot.time-retained` old. With
-        `remove`, older snapshots go, and so do files that a failed round left behind.
+        A snapshot is within it until its successor is `snapshot.time-retained` old and lies at or
+        before the position `held`. With `remove`, older snapshots go, and so do files that a
+        failed round left behind.
         """
         lake = self.lake
         with self.lock, lake_errors(lake):
@@ -127,6 +128,7 @@ class LakeKeeper:
                 return START
             # The oldest that stays must be forebay's own, which tells how far the lake is.
             ours = [at for at, s in enumerate(snapshots) if lake.written_at(s.token) is not None]
+            ours = [at for at in ours if held is None or snapshots[at].progress.position <= held]
             last = next((at for at in ours if snapshots[at].time <= cutoff), len(snapshots) - 1)
             kept, old = snapshots[: last + 1], snapshots[:last:-1]
             if remove and old:

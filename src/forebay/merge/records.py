@@ -23,6 +23,7 @@ KIND_NAMES = {
     DELETE: "delete",
 }
 _SHORT_NAMES = {INSERT: "+I", UPDATE_BEFORE: "-U", UPDATE_AFTER: "+U", DELETE: "-D"}
+_SPELLED_KINDS = pa.array([KIND_NAMES.get(kind) for kind in range(DELETE + 1)])
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ def parse_kinds(texts: pa.Array, column: str = CHANGE_TYPE) -> NDArray[np.int8]:
         raise BadValueError(Field(column, DataType("STRING")), row, texts[row].as_py(), reason)
     kinds: NDArray[np.int8] = (found.to_numpy() % len(_SHORT_NAMES) + INSERT).astype(np.int8)
     return kinds
+
+
+def with_kind_names(changes: pa.RecordBatch) -> pa.RecordBatch:
+    """Spell out the change kinds, which are the first column."""
+    return changes.set_column(0, CHANGE_TYPE, _SPELLED_KINDS.take(changes.column(0)))
 
 
 def is_add(kinds: NDArray[np.int8]) -> Flags:

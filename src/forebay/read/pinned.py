@@ -42,6 +42,11 @@ class OpenTable:
     def pin(self, time: int | None = None) -> "Pinned":
         return Pinned(self, self.hot.pin() if time is None else self.hot.pin_at(time))
 
+    def log_cutoff(self) -> int:
+        """Commits before this time are past the log's TTL."""
+        ttl = self.definition.storage.log_ttl
+        return 0 if ttl is None else self.hot.env.now() - ttl
+
     def require_lake(self) -> LakeKeeper:
         if not self.definition.storage.lake_enabled:
             raise InvalidError(
@@ -73,8 +78,7 @@ class Pinned:
 
     def unexpired(self, start: int = 0) -> Callable[[], Iterator[Record]]:
         """Reads the records from `start` on that are within the log's TTL now."""
-        ttl = self.definition.storage.log_ttl
-        cutoff = 0 if ttl is None else self.now - ttl
+        cutoff = self.table.log_cutoff()
         start = max(start, self._log.seek(cutoff))  # fixed, so that later trimming is an error
 
         def read() -> Iterator[Record]:

@@ -44,8 +44,8 @@ def set_(session: Session, words: Words) -> Output | None:
     words.end()
     if not isinstance(value, str) or not value or not value.isprintable():
         raise InvalidError(f"the value of '{key}' must be a printable string, and not empty.")
-    if key == RUNTIME_MODE and value.lower() != "batch":
-        raise InvalidError(f"'{key}' = '{value}' is not supported. The mode is 'batch'.")
+    if key == RUNTIME_MODE and (value := value.lower()) not in ("batch", "streaming"):
+        raise InvalidError(f"'{key}' is '{value}', but must be 'batch' or 'streaming'.")
     if key == TIME_ZONE:
         value = _zone_name(value)
         _check_zone(session, value)

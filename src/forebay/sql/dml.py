@@ -26,15 +26,15 @@ _CLAUSES = {"this", "expression", "expressions", "where", "with_"}
 
 
 def run(session: Session, statement: Statement, params: Sequence[Any]) -> Output:
-    writer = session.warehouse.writer(_target(session, statement))
+    writer = session.warehouse.writer(target(session, statement))
     with writer.exclusive():
         table = writer.plan.table
-        names = _written_columns(writer.plan, statement)
+        names = written_columns(writer.plan, statement)
         if isinstance(statement.expression, exp.Values) and not statement.args.get("with_"):
             data: object = _values(session, table, names, statement.expression, params)
         else:
             output = Query(session, source_query(session, statement), params).run()
-            _check_width(table, names, len(output.schema))
+            check_width(table, names, len(output.schema))
             data = _renamed(output.batches, names)
         _, rows, _ = write(writer, data, session.source, session.zone)
     verb = {exp.Insert: "written", exp.Update: "updated", exp.Delete: "deleted"}[type(statement)]
@@ -42,13 +42,13 @@ def run(session: Session, statement: Statement, params: Sequence[Any]) -> Output
 
 
 def _table_node(statement: Statement) -> exp.Table:
-    target = statement.this.this if isinstance(statement.this, exp.Schema) else statement.this
-    if not isinstance(target, exp.Table) or not isinstance(target.this, exp.Identifier):
+    node = statement.this.this if isinstance(statement.this, exp.Schema) else statement.this
+    if not isinstance(node, exp.Table) or not isinstance(node.this, exp.Identifier):
         raise InvalidError(f"{statement.key.upper()} needs the name of a table.")
-    return target
+    return node
 
 
-def _target(session: Session, statement: Statement) -> Definition:
+def target(session: Session, statement: Statement) -> Definition:
     node, verb = _table_node(statement), statement.key.upper()
     extras = {key for key, value in statement.args.items() if value} - _CLAUSES
     extras |= {key for key, value in node.args.items() if value} - {"this", "db", "alias"}
@@ -62,7 +62,7 @@ def _target(session: Session, statement: Statement) -> Definition:
     return session.warehouse.catalog.table(node.db or session.database, node.name)
 
 
-def _written_columns(plan: Plan, statement: Statement) -> list[str]:
+def written_columns(plan: Plan, statement: Statement) -> list[str]:
     table, names = plan.table, list(plan.table.schema.names)
     if isinstance(statement, exp.Insert):
         listed = statement.this.expressions if isinstance(statement.this, exp.Schema) else None
@@ -97,13 +97,13 @@ def _is_spared(plan: Plan, rule: Rule) -> bool:
 
 def source_query(session: Session, statement: Statement) -> exp.Expr:
     """The query whose rows the statement writes."""
-    table = _target(session, statement)
+    table = target(session, statement)
     if isinstance(statement, exp.Insert):
         if statement.expression is None:
             raise InvalidError("INSERT needs VALUES or a SELECT.")
         select = exp.select("*").from_(exp.Subquery(this=statement.expression.copy()))
     else:
-        names = _written_columns(session.warehouse.open(table).hot.plan, statement)
+        names = written_columns(session.warehouse.open(table).hot.plan, statement)
         items: dict[str, exp.Expr] = {name: exp.column(name, quoted=True) for name in names}
         if isinstance(statement, exp.Delete):
             items[CHANGE_TYPE] = exp.Literal.string("delete")
@@ -137,7 +137,7 @@ def _assignments(table: Definition, statement: Statement) -> dict[str, exp.Expr]
     return {name: pair.expression for name, pair in zip(names, pairs, strict=True)}
 
 
-def _check_width(table: Definition, names: list[str], width: int) -> None:
+def check_width(table: Definition, names: list[str], width: int) -> None:
     if width != len(names):
         raise InvalidError(
             f"the INSERT into '{table}' has {count(width, 'value')} in a row, but "
@@ -155,7 +155,7 @@ def _values(
     """Each cell converts to its column by itself, where DuckDB would find one type for all."""
     rows = [row.expressions for row in values.expressions]
     for row in rows:
-        _check_width(table, names, len(row))
+        check_width(table, names, len(row))
     cells = zip(map(table.column, names), zip(*rows, strict=True), strict=True)
     return pa.record_batch(
         [_column(session, column, each, params) for column, each in cells], names

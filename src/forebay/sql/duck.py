@@ -6,9 +6,11 @@ import re
 import secrets
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import duckdb
+import pyarrow as pa
 from duckdb.func import FunctionNullHandling
 
 from forebay.errors import Error, InvalidError, NotFoundError, UnavailableError, did_you_mean
@@ -58,6 +60,27 @@ class Duck:
             ) from None
         return cursor
 
+    @functools.cached_property
+    def aggregates(self) -> set[str]:
+        """The names of the aggregate functions, and of the macros that call one."""
+        names = self._functions("function_type = 'aggregate'")
+        calls = rf"(^|[^.\w])\"?({'|'.join(names)})\"?\("
+        return names | self._functions(f"regexp_matches(macro_definition, '{calls}')")
+
+    @functools.cached_property
+    def _volatile(self) -> set[str]:
+        names = self._functions("stability IN ('VOLATILE', 'CONSISTENT_WITHIN_QUERY')")
+        return (names | {"current_localtime", "current_localtimestamp"}) - {"error"}
+
+    def is_volatile(self, sql: str) -> bool:
+        """Whether translated SQL calls a function whose value changes from query to query."""
+        return not self._volatile.isdisjoint(re.findall(r"(\w+)\(", sql.lower()))
+
+    def _functions(self, condition: str) -> set[str]:
+        with self.cursor("", "UTC") as cursor:
+            cursor.execute(f"SELECT function_name FROM duckdb_functions() WHERE {condition}")
+            return {name for (name,) in cursor.fetchall()}
+
     def close(self) -> None:
         with self._lock:
             self._database.close()
@@ -83,6 +106,19 @@ def _null_on_null(body: Callable[..., object]) -> Callable[..., object]:
         return None if None in arguments else body(*arguments)
 
     return guarded
+
+
+@contextmanager
+def duck_errors() -> Iterator[None]:
+    try:
+        yield
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        cause = error if isinstance(error, duckdb.Error) else duckdb.Error(str(error))
+        raise explain_error(cause) from None
+    except RuntimeError as error:
+        if "interrupted" in str(error):  # how DuckDB restates Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
 
 
 def explain_error(exc: duckdb.Error) -> Error:

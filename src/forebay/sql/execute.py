@@ -13,6 +13,8 @@ from forebay.sql import commands, ddl, dml, show
 from forebay.sql.dialect import parse
 from forebay.sql.query import Query, check_params
 from forebay.sql.session import Output, Session
+from forebay.sql.streaming import jobs
+from forebay.sql.streaming.shape import reads_a_table, refuse
 from forebay.sql.words import Words
 
 _COMMANDS: dict[str, Callable[[Session, Words], Output | None]] = {
@@ -25,6 +27,7 @@ _COMMANDS: dict[str, Callable[[Session, Words], Output | None]] = {
     "RESET": commands.reset,
     "SET": commands.set_,
     "SHOW": show.show,
+    "STOP": jobs.stop,
     "USE": commands.use,
 }
 _QUERIES = ("SELECT", "VALUES", "WITH", "INSERT", "UPDATE", "DELETE", "(")
@@ -57,12 +60,26 @@ def _execute(session: Session, text: str, params: Sequence[Any]) -> Output:
 
     tree = parse(text)
     check_params(tree, params)
+    if isinstance(tree, exp.Insert) and session.is_streaming and _inserts_from_a_table(tree):
+        return jobs.start(session, text, tree, params)
     if isinstance(tree, exp.Insert | exp.Update | exp.Delete):
         return dml.run(session, tree, params)
+    if session.is_streaming and reads_a_table(tree):
+        from forebay.sql.streaming.select import follow
+
+        return follow(session, tree, params)
     return Query(session, tree, params).run()
 
 
+def _inserts_from_a_table(insert: exp.Insert) -> bool:
+    return any(
+        part and reads_a_table(part) for part in (insert.expression, insert.args.get("with_"))
+    )
+
+
 def _explain(session: Session, text: str, params: Sequence[Any]) -> Output:
+    if session.is_streaming:
+        refuse("EXPLAIN")
     tree = parse(text)
     check_params(tree, params)
     if isinstance(tree, exp.Insert | exp.Update | exp.Delete):

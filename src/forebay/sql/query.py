@@ -1,6 +1,6 @@
 """Binds a query's tables to pinned scans, and has DuckDB run it over them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import chain, islice
@@ -12,7 +12,7 @@ from sqlglot import exp
 from forebay.catalog.cast import cast
 from forebay.catalog.definition import Definition
 from forebay.catalog.types import DataType, Field
-from forebay.errors import InvalidError, NotFoundError, did_you_mean
+from forebay.errors import Error, InvalidError, NotFoundError, did_you_mean
 from forebay.fs.formats import disk_errors
 from forebay.read import Pinned, Scan
 from forebay.read.system import open_scan
@@ -70,8 +70,15 @@ def _only_rows(count: int) -> pa.RecordBatch:
 
 
 class Query:
-    def __init__(self, session: Session, tree: exp.Expr, params: Sequence[Any]) -> None:
-        self._session, self._params = session, params
+    def __init__(
+        self,
+        session: Session,
+        tree: exp.Expr,
+        params: Sequence[Any],
+        given: Mapping[str, pa.RecordBatch] | None = None,
+    ) -> None:
+        """If rows are `given`, by alias, the query reads those and not its tables."""
+        self._session, self._params, self._given = session, params, given
         self._pins: dict[tuple[int, int | None], Pinned] = {}  # so a self-join sees one commit
         self._streams: dict[str, tuple[str, _Stream]] = {}
         if tree.find(exp.Insert, exp.Update, exp.Delete):
@@ -86,6 +93,8 @@ class Query:
         self._sql = to_duckdb(tree)
 
     def _scan(self, tree: exp.Expr, table: exp.Table) -> Scan:
+        if self._given is not None:
+            return Scan.of(self._given[table.alias_or_name], "changes")
         if table.catalog:
             raise InvalidError(f"a warehouse is one catalog. Write {table.db}.{table.name}.")
         warehouse = self._session.warehouse
@@ -149,22 +158,14 @@ class Query:
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
-        import duckdb
-
-        from forebay.sql.duck import explain_error
+        from forebay.sql.duck import duck_errors
 
         try:
-            yield
-        except (duckdb.Error, pa.ArrowException, OSError) as error:
-            for _, stream in self._streams.values():
-                if stream.error:
-                    raise stream.error from None
-            cause = error if isinstance(error, duckdb.Error) else duckdb.Error(str(error))
-            raise self._with_hint(explain_error(cause)) from None
-        except RuntimeError as error:
-            if "interrupted" in str(error):  # how DuckDB restates Ctrl-C
-                raise KeyboardInterrupt from None
-            raise
+            with duck_errors():
+                yield
+        except Error as error:
+            causes = (stream.error for _, stream in self._streams.values() if stream.error)
+            raise next(causes, self._with_hint(error)) from None
 
     def _with_hint(self, error: Exception) -> Exception:
         """DuckDB sees only the columns that were named, so it cannot suggest the others."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import pyarrow as pa
 
 from forebay.catalog.definition import Definition
+from forebay.sql.streaming.runner import JobRunner
 from forebay.warehouse import Warehouse
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Output:
     schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
     batches: Iterator[pa.RecordBatch] = field(default_factory=lambda: iter(()))
     status: str = "OK"
+    stop: threading.Event | None = None  # only if the rows never end until this is set
 
     @classmethod
     def of(cls, columns: Mapping[str, list[Any]], types: Mapping[str, pa.DataType] = {}) -> Self:
@@ -55,6 +57,7 @@ class LazyDuck:
 class Session:
     warehouse: Warehouse
     duck: LazyDuck = field(default_factory=LazyDuck)
+    jobs: JobRunner = field(default_factory=JobRunner)
     database: str = "default"
     settings: dict[str, str] = field(default_factory=dict)
 
@@ -65,6 +68,10 @@ class Session:
     @property
     def source(self) -> str | None:
         return self.settings.get(SOURCE)
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.settings.get(RUNTIME_MODE) == "streaming"
 
     def table(self, name: str) -> Definition:
         """By `table` or `database.table`."""

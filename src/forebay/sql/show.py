@@ -10,16 +10,21 @@ from forebay.sql.scopes import split_suffix
 from forebay.sql.session import Output, Session
 from forebay.sql.words import Words
 from forebay.table.routing import partition_name
+from forebay.warehouse.jobs import job_status
 
 
 def show(session: Session, words: Words) -> Output:
     catalog = session.warehouse.catalog
     what = words.expect(
-        "TABLES", "DATABASES", "CURRENT DATABASE", "CREATE TABLE", "PARTITIONS", "COLUMNS"
+        "TABLES", "DATABASES", "CURRENT DATABASE", "CREATE TABLE", "PARTITIONS", "COLUMNS", "JOBS"
     )
     if what == "COLUMNS":
         words.expect("FROM", "IN")
         return describe(session, words)
+    if what == "JOBS":
+        words.end()
+        status = job_status(session.warehouse)
+        return Output(status.schema, iter(status.to_batches()))
     if what == "TABLES":
         database = words.name() if words.accept("FROM") or words.accept("IN") else session.database
         columns = {"table name": [table.name for table in catalog.tables_in(database)]}

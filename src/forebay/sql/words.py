@@ -49,6 +49,9 @@ class Words:
     def next(self) -> Word:
         return self._words[self._at]
 
+    def remaining(self) -> list[Word]:
+        return self._words[self._at :]
+
     def refuse(self, expected: str, choices: Sequence[str] = ()) -> NoReturn:
         error = syntax_error(self.text, self.next.start, f"expected {expected}")
         raise InvalidError(f"{error}{did_you_mean(self.next.text, choices)}")

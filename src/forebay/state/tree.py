@@ -85,18 +85,19 @@ class Tree:
         return rows.filter(wanted), owners[wanted]
 
     def scan(
-        self, settings: Settings, keep: Keep, names: Sequence[str] | None = None
+        self, settings: Settings, keep: Keep, names: Sequence[str] | None = None, start: int = 0
     ) -> Iterator[tuple[pa.RecordBatch, Hashes]]:
-        """Each key's newest row if `keep` says so, in hash order, a block at a time.
+        """Each key's newest row if `keep` says so, in order from the hash `start`, in blocks.
 
-        Batches hold the change kind, the key, and `names` or else every column.
+        Batches hold the change kind, the key, and `names` or else every column. Rows with equal
+        hashes share a batch.
         """
         schema = self.layout.schema
         wanted = {schema.names[0], *self.layout.key, *(schema.names if names is None else names)}
         columns = [at for at, name in enumerate(schema.names) if name in wanted]
         schema = pa.schema([schema.field(at) for at in columns])
         sources = [layer.in_hash_order for layer in reversed(self.layers)]
-        for low, high in _spans([each.blocks(settings) for each in sources]):
+        for low, high in _spans([each.blocks(settings) for each in sources], start):
             parts = [part for each in sources for part in each.between(low, high, columns)]
             if not parts:
                 continue
@@ -129,12 +130,12 @@ class Tree:
         return Run(env.files, path, self.layout, start)
 
 
-def _spans(blocks: list[tuple[Hashes, np.ndarray]]) -> Iterator[tuple[int, int]]:
+def _spans(blocks: list[tuple[Hashes, np.ndarray]], low: int) -> Iterator[tuple[int, int]]:
     """Ranges of hashes that hold about a block each, given each layer's fences and their fills.
 
     Equal ranges would not do: all the rows of one key prefix lie close together.
     """
-    low, filled = 0, 0.0
+    filled = 0.0
     for fence, fill in sorted(
         p for f, fills in blocks for p in zip(f.tolist(), fills, strict=True)
     ):

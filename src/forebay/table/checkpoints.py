@@ -1,6 +1,6 @@
 """Views that lie wholly on disk: a ledger, and the runs of each tree."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -37,13 +37,13 @@ class Checkpoints:
         path = self.folder / f"{number:020d}{_SUFFIX}"
         self._env.files.put(path, [encode_document("checkpoint", body)])
 
-    def load(self, plan: Plan, until: int | None = None) -> View | None:
-        """The newest checkpoint, or the newest that holds no commit after the time `until`."""
+    def load(self, plan: Plan, fits: Callable[[Ledger], bool] = lambda _: True) -> View | None:
+        """The newest checkpoint that fits."""
         while True:
             names = self._names()
             try:
                 for body in map(self._read, reversed(names)):
-                    if until is None or body["ledger"]["time"] <= until:
+                    if fits(Ledger.from_json(body["ledger"])):
                         return self._view(plan, body)
                 return None
             except FileNotFoundError as error:
@@ -64,11 +64,11 @@ class Checkpoints:
         }
         return View(plan, Ledger.from_json(body["ledger"]), trees)
 
-    def expire(self, retained: int, live: Set[str]) -> int:
+    def expire(self, retained: int, live: Set[str], held: int | None) -> int:
         """Thin out checkpoints, and return the log position of the oldest that stays.
 
-        Any commit of the last `retained` milliseconds can still be rebuilt from one of them and
-        the log. A reader is not disturbed, since it maps its runs when it loads a checkpoint.
+        Any commit of the last `retained` milliseconds, and the one at `held`, can still be rebuilt
+        from one of them and the log. A reader is not disturbed, since it has mapped its runs.
         The writer's `live` runs stay too: after a failed save, the newest file need not name them.
         """
         bodies = {name: self._read(name) for name in self._names()}
@@ -80,6 +80,9 @@ class Checkpoints:
                 or bodies[name]["saved"] > bodies[kept[-1]]["saved"] + retained / 2
             ):
                 kept.append(name)
+        if held is not None:
+            before = [name for name in names if bodies[name]["ledger"]["position"] <= held]
+            kept = sorted({*kept, *(before[-1:] or names[:1])})
         if len(kept) < len(names):
             for name in bodies.keys() - kept:
                 self._env.files.remove(self.folder / name)

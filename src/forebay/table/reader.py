@@ -1,6 +1,7 @@
 """Follows a table from its files alone, as a read-only process must."""
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from forebay.errors import ExpiredError
@@ -8,6 +9,7 @@ from forebay.fs import Environment
 from forebay.log import LogReader
 from forebay.merge import Plan
 from forebay.table.checkpoints import Checkpoints
+from forebay.table.ledger import Ledger
 from forebay.table.view import View
 
 
@@ -39,20 +41,39 @@ class TableReader:
 
     def pin_at(self, time: int) -> View:
         """The table as of its last commit at or before a time."""
-        now = self.pin()
-        if time >= now.ledger.time:
-            return now
-        view = self.checkpoints.load(self.plan, until=time)
+        view = self._pin_last(lambda ledger: ledger.time <= time)
         if view is None:
             raise ExpiredError(
                 f"table '{self.plan.table}' no longer keeps its state of that time. Ask for a "
                 "later one, or raise 'snapshot.time-retained' to keep more from now on."
             )
+        return view
+
+    def pin_position(self, position: int) -> View | None:
+        """The table as of the commit that ends there, if it can still be rebuilt."""
+        return self._pin_last(lambda ledger: ledger.position <= position)
+
+    def _pin_last(self, fits: Callable[[Ledger], bool]) -> View | None:
+        now = self.pin()
+        view = now if fits(now.ledger) else self.checkpoints.load(self.plan, fits)
+        if view is None:
+            return None
         for record in self.log.records(view.position, now.position):
-            if record.notes["time"] > time:
+            if not fits(view.ledger.after(record.notes, record.end)):
                 break
             view = view.replay(record)
         return view
+
+    def end(self) -> int:
+        """Where the last durable commit ends. Unlike `pin`, this replays nothing."""
+        return self.log.durable_end()
+
+    def pulse(self) -> int | None:
+        """A number that changes with each commit, and costs next to nothing to ask for."""
+        try:
+            return self.log.mark()
+        except OSError:
+            return None
 
     def _replay(self, view: View, end: int) -> View:
         for record in self.log.records(view.position, end):

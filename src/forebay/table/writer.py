@@ -43,11 +43,19 @@ class TableWriter(TableReader):
         Checkpoints(env, folder / "state").save(Ledger(), {})
 
     def __init__(
-        self, env: Environment, folder: Path, plan: Plan, wake: Callable[[], None]
+        self,
+        env: Environment,
+        folder: Path,
+        plan: Plan,
+        wake: Callable[[], None],
+        held: Callable[[], int | None] = lambda: None,
     ) -> None:
-        """`wake` is called whenever there is work for `maintain`."""
+        """`wake` is called whenever there is work for `maintain`.
+
+        `held` gives a position from which the table must stay readable, whatever its retention.
+        """
         super().__init__(env, folder, plan)
-        self._wake, self._is_busy = wake, False
+        self._wake, self.held, self._is_busy = wake, held, False
         self._closed_before = 0  # memtables begun earlier may hold rows of an abandoned commit
         # Taken in this order. `_lock`, which guards the views, is innermost.
         self._write_lock = threading.RLock()
@@ -78,6 +86,11 @@ class TableWriter(TableReader):
 
     def pin(self) -> View:
         return self._visible
+
+    def end(self) -> int:
+        return self._visible.position
+
+    pulse = end
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -253,7 +266,11 @@ class TableWriter(TableReader):
                 self._checkpoint = new
                 self._head, self._visible = self._head.based_on(new), self._visible.based_on(new)
                 self._sealed = self._sealed.based_on(new)
-            self.checkpoints.expire(self.plan.table.storage.time_retained, new.runs)
+            self._thin_checkpoints()
+
+    def _thin_checkpoints(self) -> int:
+        retained = self.plan.table.storage.time_retained
+        return self.checkpoints.expire(retained, self._checkpoint.runs, self.held())
 
     def expire(self, tiered: int | None) -> None:
         """Free the log that is past its TTL, in a checkpoint, and before the position `tiered`."""
@@ -269,7 +286,7 @@ class TableWriter(TableReader):
                 self._write_lock.release()
         self.flush()
         with self._checkpoint_lock:
-            covered = self.checkpoints.expire(storage.time_retained, self._checkpoint.runs)
+            covered = self._thin_checkpoints()
         self._log.trim(covered if tiered is None else min(covered, tiered), cutoff)
 
     def _first_time(self) -> int:

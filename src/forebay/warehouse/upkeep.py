@@ -4,23 +4,19 @@ Everything here can fail or be cut short without harm: it is tried again, and me
 that is not yet in a checkpoint and in the lake leaves the log.
 """
 
-import logging
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from forebay.errors import Error
 from forebay.fs import Environment
-from forebay.fs.formats import decode_document, encode_document
 from forebay.read import OpenTable
 from forebay.warehouse.partitions import auto_partition
+from forebay.warehouse.problems import record_problem, recorded_problem
 
 Tables: TypeAlias = Callable[[], Iterable[OpenTable]]
 
 _MIN_PAUSE, _MAX_PAUSE, _EXPIRY_INTERVAL = 10, 1000, 60_000
-_logger = logging.getLogger("forebay")
 
 
 @dataclass
@@ -108,28 +104,12 @@ class Upkeep:
         key = table.definition.id, job
         if not table.keeper.retired and self._errors.get(key, "") != problem:
             self._errors[key] = problem
-            self._report(table, job, problem)
+            record_problem(table, job, problem)
         return problem is None
-
-    def _report(self, table: OpenTable, job: str, problem: str | None) -> None:
-        """Leave the error where `status` finds it, from any process."""
-        path = table.hot.folder / f"{job}.error"
-        with suppress(OSError):
-            if problem is None:
-                self._env.files.remove(path)
-            else:
-                _logger.warning(
-                    "background work on table '%s' failed: %s", table.definition, problem
-                )
-                self._env.files.put(path, [encode_document("error", problem)])
 
 
 def last_error(table: OpenTable) -> str | None:
-    for job in ("state", "lake"):
-        path = table.hot.folder / f"{job}.error"
-        with suppress(OSError, Error):
-            return str(decode_document("error", table.hot.env.files.read(path), path))
-    return None
+    return recorded_problem(table, "state") or recorded_problem(table, "lake")
 
 
 def _tier_if_due(table: OpenTable, schedule: _Schedule, now: int) -> None:
@@ -154,4 +134,5 @@ def expire(table: OpenTable, *, snapshots: bool) -> None:
             return
         if has_lake := table.definition.storage.lake_enabled:
             table.keeper.catch_up()
-        table.writer.expire(table.keeper.expire(remove=snapshots) if has_lake else None)
+        held = table.writer.held()
+        table.writer.expire(table.keeper.expire(remove=snapshots, held=held) if has_lake else None)

@@ -8,10 +8,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from forebay.catalog.catalog import Catalog, check_name
 from forebay.catalog.definition import Definition
+from forebay.catalog.job import Job
 from forebay.errors import Error, InvalidError, NotFoundError, UnavailableError, UnknownOutcomeError
 from forebay.fs import Environment
 from forebay.fs.formats import damaged, decode_document, disk_errors, encode_document
@@ -23,6 +25,7 @@ from forebay.merge import compile_plan
 from forebay.read import OpenTable
 from forebay.read.cache import ColumnCache
 from forebay.table import TableReader, TableWriter
+from forebay.warehouse.jobs import held_by_jobs
 from forebay.warehouse.partitions import auto_partition
 from forebay.warehouse.upkeep import Upkeep
 
@@ -148,11 +151,12 @@ class Warehouse:
                 return opened
             lake = self._lake_of(current)  # first, since a writer holds its lock until it is closed
             arguments = self.env, self._folder_of(current), compile_plan(current)
+            held = partial(held_by_jobs, self, table.id)
             with disk_errors(f"open table '{table}'"):
                 hot = (
                     TableReader(*arguments)
                     if self.read_only
-                    else TableWriter(*arguments, self.upkeep.wake)
+                    else TableWriter(*arguments, self.upkeep.wake, held)
                 )
             self._tables[table.id] = OpenTable(hot, lake, self._cache)
             return self._tables[table.id]
@@ -265,6 +269,10 @@ class Warehouse:
                 self.open(table).keeper.prepare()
             if table.storage.auto_partition:
                 auto_partition(self.open(table), self.env.now())
+
+    def save_job(self, job: Job) -> None:
+        with self._changing() as catalog:
+            self._save(catalog.with_job(job))
 
     def drop_table(self, table: Definition) -> None:
         with self._changing() as catalog:

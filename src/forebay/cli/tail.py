@@ -1,0 +1,53 @@
+"""`forebay tail`."""
+
+import signal
+from collections.abc import Iterator
+from datetime import datetime
+
+import pyarrow as pa
+
+from forebay.api import Stream, connect
+from forebay.catalog.definition import CHANGE_TYPE
+from forebay.cli.output import Printer
+from forebay.cli.terminal import note
+from forebay.errors import Error
+
+
+def run_tail(warehouse: str, table: str, start: str, follow: bool, printer: Printer) -> None:
+    with connect(warehouse, read_only=True) as db:
+        stream = db.table(table).stream(_time_or_text(start), follow=follow)
+        schema = db.table(table).schema.insert(0, pa.field(CHANGE_TYPE, pa.string()))
+        printed = stream.position
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            nonlocal printed
+            for changes in stream:
+                if changes.data.num_columns > len(schema):
+                    raise Error(f"table '{table}' has a new column. Go on from here to see it.")
+                yield from changes.data.to_batches()
+                printed = changes.position
+            printed = stream.position
+
+        _end_on_signals(stream)
+        try:
+            printer.rows(schema, batches(), live=follow)
+        finally:
+            note(f"To go on from here: --start {printed}")
+
+
+def _time_or_text(start: str) -> str | datetime:
+    try:
+        return datetime.fromisoformat(start)
+    except ValueError:
+        return start
+
+
+def _end_on_signals(stream: Stream) -> None:
+    """Between two batches, so that the position is exact. A second signal ends it at once."""
+
+    def end(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        stream.close()
+
+    signal.signal(signal.SIGINT, end)
+    signal.signal(signal.SIGTERM, end)

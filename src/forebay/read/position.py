@@ -1,0 +1,35 @@
+"""A place in a table's stream, and the text that stands for it."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from forebay.catalog.definition import Definition
+from forebay.errors import InvalidError
+from forebay.fs.formats import checksum
+
+
+@dataclass(frozen=True)
+class Position:
+    """What comes next: the rest of the table's rows as of `log`, if any, and then the log."""
+
+    log: int
+    # In a lake snapshot: its id, the file and the row. In the state: the key hash.
+    cursor: tuple[int, ...] = ()
+
+    def text(self, table: Definition) -> str:
+        """Its last part tells a mistyped position, and one of another table."""
+        numbers = "-".join(map(str, (self.log, *self.cursor)))
+        return f"{numbers}-{checksum(f'{table.uuid} {numbers}'.encode()):08x}"
+
+    @classmethod
+    def parse(cls, table: Definition, text: str) -> Self:
+        if re.fullmatch(r"([0-9]{1,20}-){1,4}[0-9a-f]{8}", text):
+            log, *cursor = map(int, text.split("-")[:-1])
+            position = cls(log, tuple(cursor))
+            if position.text(table) == text and len(cursor) != 2:
+                return position
+        raise InvalidError(
+            f"{text!r} is not a position in table '{table}'. Start at 'full', 'earliest', "
+            "'latest', a time, or a position that this table gave."
+        )

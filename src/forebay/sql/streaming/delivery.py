@@ -1,0 +1,64 @@
+"""How a job's changes can reach its target so that the target stays right."""
+
+from enum import Enum, auto
+
+from forebay.errors import InvalidError
+from forebay.merge import Plan
+from forebay.merge.functions import LAST_NON_NULL, LAST_VALUE
+from forebay.merge.plan import Reaction
+from forebay.sql.streaming.shape import retracts
+
+
+class Delivery(Enum):
+    APPEND = auto()  # the source only ever adds rows
+    RETRACT = auto()  # the target takes an old row back out of its totals
+    UPSERT = auto()  # both have one key, so a new row overwrites the old
+    REPLACE = auto()  # the target's key is wider, so the old row is deleted first
+    BY_KEY = auto()  # as UPSERT, but the old row is unknown: whatever yields no row deletes the key
+
+
+def choose(source: Plan, target: Plan, copied: dict[str, str], doubt: str | None) -> Delivery:
+    """`copied` has the source's column for each of the target's that is a plain copy.
+
+    `doubt` is the reason, if there is one, why the job cannot compute an old row again.
+    """
+    if not retracts(source):
+        return Delivery.APPEND
+
+    def refusal(reason: str) -> InvalidError:
+        return InvalidError(
+            f"rows of '{source.table}' can be updated or deleted, and '{target.table}' cannot "
+            f"take one back: {reason}."
+        )
+
+    if target.on_update_before is Reaction.RETRACT:
+        for rule in target.rules:
+            if not (rule.function.retracts or rule.ignores_retraction):
+                raise refusal(
+                    f"{rule.function.name} cannot retract. Use another function for column "
+                    f"'{rule.name}', or 'fields.{rule.name}.ignore-retract' = 'true'"
+                )
+        if doubt:
+            raise refusal(f"{doubt}. Write to a table with the source's key first, and total that")
+        return Delivery.RETRACT
+
+    overwrites = all(
+        rule.function.name in (LAST_VALUE.name, LAST_NON_NULL.name, "last_value_ignore_nulls")
+        for rule in target.rules
+        if rule.name != target.auto_increment
+    )
+    if target.on_delete is not Reaction.REMOVE or not overwrites:
+        raise refusal(
+            "it neither removes nor retracts. Write to a table that removes deleted rows, or to "
+            "one with 'merge-engine' = 'aggregation'"
+        )
+    key = [copied.get(name) for name in target.table.primary_key]
+    if not set(source.table.primary_key) <= set(key):
+        raise refusal(
+            f"several rows could share a key there. Put {', '.join(source.table.primary_key)} in "
+            "its primary key, unchanged"
+        )
+    is_same = set(key) == set(source.table.primary_key)
+    if doubt and (not is_same or target.sequence):
+        raise refusal(f"{doubt}. Give it exactly the source's key, and no 'sequence.field'")
+    return Delivery.BY_KEY if doubt else Delivery.UPSERT if is_same else Delivery.REPLACE

@@ -1,0 +1,75 @@
+"""A lookup join: each row of the source meets the row that a key has at that moment."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+from sqlglot import exp
+
+from forebay.catalog.definition import Definition
+from forebay.catalog.values import conform
+from forebay.errors import InvalidError
+from forebay.sql.dialect import parse_predicate, table_options
+from forebay.sql.session import Session
+from forebay.sql.streaming.projection import run_over
+from forebay.sql.streaming.shape import refuse
+from forebay.table.keys import to_keys
+
+
+class Lookup:
+    """Finds the rows that a join can match. The join itself then runs over those."""
+
+    def __init__(self, select: exp.Select, at: int, table: Definition, schema: pa.Schema) -> None:
+        *before, join = select.args["joins"][: at + 1]
+        self.alias, self._table, self._schema = join.this.alias_or_name, table, schema
+        if join.method or join.side not in ("", "LEFT") or join.kind not in ("", "INNER", "OUTER"):
+            refuse(" ".join(filter(None, (join.method, join.side, join.kind, "JOIN"))))
+        if table_options(join.this):
+            raise InvalidError(f"the joined table '{table}' takes no hint. Remove it.")
+        known = self._equated(join)
+        if not table.primary_key or not all(name.lower() in known for name in table.primary_key):
+            raise InvalidError(
+                f"a job can join '{table}' only by lookup. Join a primary-key table, with an "
+                "equality on each column of its key."
+            )
+        types = (str(table.column(n).type).removesuffix(" NOT NULL") for n in table.primary_key)
+        casts = [parse_predicate(f"TRY_CAST(NULL AS {type_})") for type_ in types]
+        for name, cast in zip(table.primary_key, casts, strict=True):
+            cast.set("this", known[name.lower()].copy())
+        self._keys = exp.Select(
+            expressions=casts,
+            from_=select.args["from_"].copy(),
+            joins=[earlier.copy() for earlier in before],
+        ).distinct()
+
+    def _equated(self, join: exp.Join) -> dict[str, exp.Expr]:
+        """The columns of the joined table that equal an expression of the tables before it."""
+        found: dict[str, exp.Expr] = {
+            name.name.lower(): exp.column(name.name, quoted=True)
+            for name in join.args.get("using") or ()
+        }
+        condition = (join.args.get("on") or exp.true()).unnest()
+        for part in condition.flatten() if isinstance(condition, exp.And) else [condition]:
+            sides = [part.this.unnest(), part.expression.unnest()] if type(part) is exp.EQ else []
+            for own, other in zip(sides, sides[::-1], strict=True):
+                if self._owns(own) and not any(map(self._owns, other.walk())):
+                    found[own.name.lower()] = other
+        return found
+
+    def _owns(self, node: exp.Expr) -> bool:
+        if not isinstance(node, exp.Column):
+            return False
+        is_ours = node.name.lower() in map(str.lower, self._schema.names)
+        return node.table.lower() == self.alias.lower() if node.table else is_ours
+
+    def rows(
+        self, session: Session, params: Sequence[Any], before: Mapping[str, pa.RecordBatch]
+    ) -> pa.RecordBatch:
+        values = run_over(session, self._keys, params, before).drop_null()
+        keys = values.rename_columns(self._table.primary_key)
+        found = [pa.RecordBatch.from_pylist([], self._schema)]
+        if keys.num_rows:
+            pinned = session.warehouse.open(self._table).pin()
+            batches = pinned.lookup(to_keys(self._table, keys, zone=session.zone))
+            found += (conform(batch, self._schema) for batch in batches)
+        return pa.concat_batches(found)

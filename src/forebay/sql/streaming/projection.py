@@ -1,0 +1,64 @@
+"""Runs a query that takes each row by itself over a batch of changes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from sqlglot import exp
+
+from forebay.kernels import Positions
+from forebay.kernels.arrays import kinds_of
+from forebay.kernels.changes import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
+from forebay.merge.plan import KIND
+from forebay.sql.query import Query
+from forebay.sql.session import Session
+from forebay.sql.streaming.shape import source_of
+
+_ROW = "$row"
+
+
+def run_over(
+    session: Session, select: exp.Select, params: Sequence[Any], given: Mapping[str, pa.RecordBatch]
+) -> pa.RecordBatch:
+    """The whole result, with these rows in place of the tables of these aliases."""
+    output = Query(session, select, params, given).run()
+    return pa.concat_batches([pa.RecordBatch.from_pylist([], output.schema), *output.batches])
+
+
+class Projection:
+    """Batches of changes have their kind first, both going in and coming out."""
+
+    def __init__(self, session: Session, select: exp.Select, params: Sequence[Any]) -> None:
+        self._session, self._params = session, params
+        self._source = source_of(select).alias_or_name
+        self._select = select.copy()
+        row = exp.column(_ROW, self._source, quoted=True)
+        self._select.set("expressions", [row, *self._select.expressions])
+        self._select.order_by(exp.Literal.number(1), copy=False)
+
+    def rows(
+        self, changes: pa.RecordBatch, joined: Mapping[str, pa.RecordBatch] = {}
+    ) -> tuple[pa.RecordBatch, Positions]:
+        """What comes out, with the kinds unchanged, and which change each row came from."""
+        numbers = pa.array(np.arange(changes.num_rows, dtype=np.int32))
+        given = {**joined, self._source: changes.set_column(0, _ROW, numbers)}
+        result = run_over(self._session, self._select, self._params, given)
+        origins = result.column(0)
+        wanted = [at for at, name in enumerate(result.schema.names) if name != _ROW]  # `*` has it
+        kinds = changes.column(0).take(origins)
+        return result.select(wanted).add_column(0, KIND, kinds), origins.to_numpy()
+
+    def changes(
+        self, changes: pa.RecordBatch, joined: Mapping[str, pa.RecordBatch] = {}
+    ) -> pa.RecordBatch:
+        """An update of which only one side comes out is a delete or an insert."""
+        rows, origins = self.rows(changes, joined)
+        if rows.num_rows == changes.num_rows:
+            return rows
+        passed = np.zeros(changes.num_rows + 1, np.bool_)
+        passed[origins] = True
+        kinds = kinds_of(rows).copy()
+        kinds[(kinds == UPDATE_BEFORE) & ~passed[origins + 1]] = DELETE
+        kinds[(kinds == UPDATE_AFTER) & ~passed[origins - 1]] = INSERT
+        return rows.set_column(0, KIND, pa.array(kinds))

@@ -1,0 +1,74 @@
+"""A SELECT that yields changes until it is closed."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from sqlglot import exp
+
+from forebay.errors import InvalidError
+from forebay.log import START
+from forebay.merge import Plan
+from forebay.merge.records import with_kind_names
+from forebay.read.feed import Feed
+from forebay.sql.session import Output, Session
+from forebay.sql.streaming import shape
+from forebay.sql.streaming.projection import Projection
+from forebay.sql.streaming.totals import Totals
+
+
+def follow(session: Session, tree: exp.Expr, params: Sequence[Any]) -> Output:
+    select = shape.plain_select(tree)
+    if select.args.get("joins"):
+        shape.refuse("JOIN in a SELECT")
+    source = shape.source_of(select)
+    table = partial(session.warehouse.open, shape.definition_of(session, source))
+    plan, start = table().hot.plan, shape.starting_point(session, source)
+    feed, nothing = Feed(table, start), pa.RecordBatch.from_pylist([], plan.change_schema)
+    aggregates = bool(
+        select.args.get("group")
+        or select.args.get("having")
+        or shape.aggregates_in(session, select)
+    )
+    if shape.retracts(plan):
+        _check_retractable(session, select, plan, aggregates)
+        if aggregates and start != "full" and feed.position.log > START:
+            raise InvalidError(
+                f"totals over '{plan.table}' would take back rows that they never counted. "
+                f"Leave '{shape.MODE}' at 'full'."
+            )
+    transform = (
+        Totals(session, select, params, nothing)
+        if aggregates
+        else Projection(session, select, params)
+    ).changes
+    first, stop = with_kind_names(transform(nothing)), threading.Event()
+    return Output(first.schema, _batches(feed, transform, first, nothing.schema, stop), stop=stop)
+
+
+def _check_retractable(session: Session, select: exp.Select, plan: Plan, aggregates: bool) -> None:
+    """A retraction must come out as its row once did."""
+    if (aggregates or select.args.get("where")) and not plan.before_images:
+        raise InvalidError(
+            f"the changelog of '{plan.table}' lacks the row before each update, which a streaming "
+            "filter or aggregate needs. Read a table whose 'table.changelog.image' is 'FULL'."
+        )
+    if name := shape.volatile_call(session, select):
+        shape.refuse(f"{name} over a table whose rows change")
+
+
+def _batches(
+    feed: Feed,
+    transform: Callable[[pa.RecordBatch], pa.RecordBatch],
+    first: pa.RecordBatch,
+    schema: pa.Schema,
+    stop: threading.Event,
+) -> Iterator[pa.RecordBatch]:
+    yield from [first] if first.num_rows else ()
+    while not stop.is_set():
+        if not (changes := feed.take(schema)).num_rows:
+            feed.wait(stop)
+        elif (result := transform(changes)).num_rows:
+            yield with_kind_names(result)

@@ -1,0 +1,132 @@
+"""Which queries can follow a table: one source, and nothing that needs all of its rows at once."""
+
+from datetime import UTC, datetime, timedelta
+from typing import NoReturn
+
+import pyarrow as pa
+from sqlglot import exp
+
+from forebay.catalog.cast import cast
+from forebay.catalog.definition import Definition
+from forebay.catalog.types import DataType, Field
+from forebay.errors import InvalidError, did_you_mean
+from forebay.merge import Plan
+from forebay.sql.dialect import table_options, to_duckdb
+from forebay.sql.functions import AGGREGATES
+from forebay.sql.scopes import is_stored, split_suffix
+from forebay.sql.session import Session
+
+MODE, TIMESTAMP = "scan.startup.mode", "scan.startup.timestamp"
+
+_MODES = ("full", "earliest", "latest", "timestamp")
+_CLAUSES = {"expressions", "from_", "where", "group", "having", "joins"}
+_CLAUSE_NAMES = {"order": "ORDER BY", "laterals": "LATERAL", "windows": "WINDOW"}
+_NODES: dict[type[exp.Expr], str] = {
+    exp.Window: "OVER",
+    exp.Unnest: "UNNEST",
+    exp.Lateral: "LATERAL",
+    exp.Rollup: "ROLLUP",
+    exp.Cube: "CUBE",
+    exp.GroupingSets: "GROUPING SETS",
+    exp.Pivot: "PIVOT",
+    exp.TableSample: "TABLESAMPLE",
+    exp.Distinct: "DISTINCT",
+}
+
+
+def refuse(what: str) -> NoReturn:
+    raise InvalidError(
+        f"{what} is not supported in streaming mode. Leave it out, or run the statement once, "
+        "after SET 'execution.runtime-mode' = 'batch'."
+    )
+
+
+def reads_a_table(tree: exp.Expr) -> bool:
+    return any(map(is_stored, tree.find_all(exp.Table)))
+
+
+def plain_select(tree: exp.Expr) -> exp.Select:
+    """The query as one SELECT, of which every table is stored and named in FROM or JOIN."""
+    while isinstance(tree, exp.Subquery) and tree.is_wrapper:
+        tree = tree.this
+    if not isinstance(tree, exp.Select):
+        refuse(tree.key.upper() if isinstance(tree, exp.SetOperation) else "a subquery")
+    for clause in {key for key, value in tree.args.items() if value} - _CLAUSES:
+        refuse(_CLAUSE_NAMES.get(clause, clause.strip("_").upper()))
+    for node in tree.find_all(*_NODES):
+        refuse(_NODES[type(node)])
+    if any(query is not tree for query in tree.find_all(exp.Query, exp.Values)):
+        refuse("a subquery")
+    if any(call.name.lower() == "unnest" for call in tree.find_all(exp.Anonymous)):
+        refuse("UNNEST")
+    for table in tree.find_all(exp.Table):
+        if not is_stored(table):
+            refuse("a table function")
+        if split_suffix(table.name)[1]:
+            refuse(f"reading '{table.name}'")
+        if table.alias_column_names:
+            refuse("naming columns in a table's alias")
+    if source_of(tree).args.get("version"):
+        refuse("FOR SYSTEM_TIME AS OF on the source")
+    return tree
+
+
+def source_of(select: exp.Select) -> exp.Table:
+    source: exp.Table = select.args["from_"].this
+    return source
+
+
+def definition_of(session: Session, table: exp.Table) -> Definition:
+    if table.catalog:
+        raise InvalidError(f"a warehouse is one catalog. Write {table.db}.{table.name}.")
+    return session.warehouse.catalog.table(table.db or session.database, table.name)
+
+
+def retracts(plan: Plan) -> bool:
+    """Whether a row of the table can change once it is there."""
+    return bool(plan.table.primary_key) and not plan.keeps_first
+
+
+def aggregates_in(session: Session, select: exp.Select) -> list[exp.Anonymous]:
+    known = session.duck.get().aggregates
+    calls = select.find_all(exp.Anonymous)
+    return [c for c in calls if c.name.upper() in AGGREGATES or c.name.lower() in known]
+
+
+def volatile_call(session: Session, select: exp.Select) -> str | None:
+    """The name of a function that need not give the same value twice, if one is called."""
+    for call in select.find_all(exp.Anonymous):
+        nulls = [
+            argument.copy() if isinstance(argument, exp.Var | exp.Literal) else exp.null()
+            for argument in call.expressions
+        ]
+        try:
+            alone = to_duckdb(exp.Anonymous(this=call.name, expressions=nulls))
+        except InvalidError:  # it wants a certain kind of argument
+            alone = to_duckdb(call)
+        if session.duck.get().is_volatile(alone):
+            return call.name.upper()
+    return None
+
+
+def starting_point(session: Session, source: exp.Table) -> str | datetime:
+    """What the source's hint says."""
+    hints = table_options(source)
+    for key in hints.keys() - {MODE, TIMESTAMP}:
+        hint = did_you_mean(key, (MODE, TIMESTAMP))
+        raise InvalidError(f"the hint '{key}' is not supported in streaming mode.{hint}")
+    mode = hints.get(MODE, "full").lower()
+    if mode not in _MODES:
+        raise InvalidError(f"'{MODE}' is '{mode}', but must be one of {', '.join(_MODES)}.")
+    if (mode == "timestamp") != (TIMESTAMP in hints):
+        raise InvalidError(f"'{MODE}' = 'timestamp' and '{TIMESTAMP}' go together. Give both.")
+    return _instant(hints[TIMESTAMP].strip(), session.zone) if TIMESTAMP in hints else mode
+
+
+def _instant(text: str, zone: str) -> datetime:
+    """Of milliseconds since the epoch, or a date and time."""
+    if text.isascii() and text.isdigit() and len(text) < 15:
+        return datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=int(text))
+    column = Field(TIMESTAMP, DataType("TIMESTAMP_LTZ", 3))
+    instant: datetime = cast(pa.array([text]), column, zone)[0].as_py()
+    return instant

@@ -1,0 +1,41 @@
+"""A job at work."""
+
+from functools import partial
+
+from sqlglot import exp
+
+from forebay.catalog.job import Job
+from forebay.read.feed import Feed
+from forebay.sql.dialect import parse
+from forebay.sql.session import Session
+from forebay.sql.streaming.pipeline import Pipeline
+from forebay.table.inputs import Bookmark, write
+
+
+class Task:
+    def __init__(self, session: Session, job: Job) -> None:
+        insert, warehouse = parse(job.statement), session.warehouse
+        assert isinstance(insert, exp.Insert)
+        self._session, self._job = session, job
+        self._pipeline = Pipeline(session, insert, job.params, [width for _, width in job.tables])
+        self._target, source = self._pipeline.tables[:2]
+        self._saved = warehouse.open(self._target).hot.pin().ledger.bookmarks.get(job.bookmark)
+        self._feed = Feed(partial(warehouse.open, source), self._saved or job.start)
+
+    def step(self) -> bool:
+        """Commit the next changes. Tells whether there were any."""
+        feed, session = self._feed, self._session
+        if not feed.may_have_news():
+            return False
+        before, changes = feed.position, feed.take(self._pipeline.schema)
+        if feed.position == before:
+            return False
+        records = [self._pipeline.records(changes)] if changes.num_rows else []
+        bookmark = Bookmark(self._job.bookmark, self._saved, feed.position.text(feed.definition))
+        writer = session.warehouse.writer(self._target)
+        write(writer, records, session.source, session.zone, bookmark=bookmark)
+        self._saved = bookmark.new
+        return True
+
+    def has_reached(self, end: int) -> bool:
+        return not self._feed.position.cursor and self._feed.position.log >= end

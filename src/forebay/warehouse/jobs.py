@@ -1,0 +1,77 @@
+"""Where each job stands, as any process can tell from the files."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from forebay.catalog.job import Job
+from forebay.errors import Error
+from forebay.fs.formats import disk_errors
+from forebay.read import OpenTable
+from forebay.read.position import Position
+from forebay.warehouse.problems import record_problem, recorded_problem
+
+if TYPE_CHECKING:
+    from forebay.warehouse.warehouse import Warehouse
+
+_SCHEMA = pa.schema(
+    {
+        "job_id": pa.string(),
+        "state": pa.string(),
+        "lag_ms": pa.int64(),
+        "last_error": pa.string(),
+        "statement": pa.string(),
+    }
+)
+
+
+def _open(warehouse: "Warehouse", table: int) -> OpenTable:
+    return warehouse.open(warehouse.catalog.by_id(table))
+
+
+def _position(warehouse: "Warehouse", job: Job) -> Position:
+    saved = _open(warehouse, job.target).hot.pin().ledger.bookmarks.get(job.bookmark)
+    return Position.parse(warehouse.catalog.by_id(job.source), saved or job.start)
+
+
+def held_by_jobs(warehouse: "Warehouse", table: int) -> int | None:
+    """The position from which running jobs still need a table."""
+    needed = []
+    for job in (job for job in warehouse.catalog.running_jobs if job.source == table):
+        try:
+            position = _position(warehouse, job)
+        except Error:  # its target cannot say, so nothing may go
+            return 0
+        # A compaction has the position of the snapshot before it, which may be the one being read.
+        needed.append(position.log - bool(position.cursor))
+    return min(needed, default=None)
+
+
+def report(warehouse: "Warehouse", job: Job, problem: str | None) -> None:
+    with suppress(Error):
+        record_problem(_open(warehouse, job.target), f"job-{job.id}", problem)
+
+
+def job_status(warehouse: "Warehouse") -> pa.Table:
+    return pa.Table.from_pylist([_row(warehouse, job) for job in warehouse.catalog.jobs], _SCHEMA)
+
+
+def _row(warehouse: "Warehouse", job: Job) -> dict[str, Any]:
+    problem = lag = None
+    try:
+        with disk_errors(f"read the tables of job {job.id}"):
+            problem = recorded_problem(_open(warehouse, job.target), f"job-{job.id}")
+            lag = _lag(warehouse, job)
+    except Error as error:
+        problem = str(error)
+    state = "STOPPED" if job.stopped else "FAILED" if problem else "RUNNING"
+    return dict(zip(_SCHEMA.names, (job.id, state, lag, problem, job.statement), strict=True))
+
+
+def _lag(warehouse: "Warehouse", job: Job) -> int:
+    """How long the oldest change that the job has not written has waited. Zero if there is none."""
+    position, source = _position(warehouse, job), _open(warehouse, job.source).hot
+    waiting = (record.notes["time"] for record in source.log.records(position.log, source.end()))
+    since = job.created if position.cursor else next(waiting, None)
+    return 0 if since is None else max(warehouse.env.now() - max(since, job.created), 1)

@@ -218,7 +218,7 @@ def test_load_names_its_source(run, sql, tmp_path):
         (tmp_path / "a.csv").write_text(f"id,email\n1,{source}@example.com\n")
         assert run("load", "w", "people", "a.csv", "--source", source).code == 0
     assert sql("SELECT email FROM people", "--format", "csv") == "email\ncrm@example.com\n"
-    assert "may not set column 'email'" in run("load", "w", "people", "a.csv").err
+    assert "may not set column 'email'" in run("load", "w", "people", "a.csv", "--again").err
 
 
 def test_status_counts_the_rows_of_both_tiers(run, sql):

@@ -5,15 +5,19 @@ import gzip
 import io
 import random
 import zipfile
-from datetime import date
+from datetime import date, datetime, time
 from decimal import Decimal
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import forebay
-from forebay.ingest import load_file, text
+from forebay.ingest import text
+from forebay.ingest.load import Loader
+from forebay.ingest.options import FileOptions
+from forebay.ingest.source import open_source
 
 CSV = "id,name,price,sold\n1,Café,2.50,2024-03-01\n2,Tea,NA,\n"
 JSON_LINES = (
@@ -37,6 +41,26 @@ def parquet(columns):
     return buffer.getvalue()
 
 
+def workbook(formats=(), **sheets):
+    book, buffer = openpyxl.Workbook(), io.BytesIO()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+        for cell, number_format in formats:
+            sheet[cell].number_format = number_format
+    book.save(buffer)
+    return buffer.getvalue()
+
+
+def edited(book, old, new):
+    with zipfile.ZipFile(io.BytesIO(book)) as archive:
+        return zipped({name: archive.read(name).replace(old, new) for name in archive.namelist()})
+
+
+SHEET = [("id", "name", "price", "sold"), *ROWS]
+FORMULA = workbook(a=[SHEET[0], (1, "Café", "=5/2", date(2024, 3, 1)), SHEET[2]])
 PARQUET = parquet(dict(zip(["ID", "name", "price", "sold"], zip(*ROWS, strict=True), strict=True)))
 
 
@@ -52,11 +76,12 @@ def db(tmp_path):
 
 @pytest.fixture
 def load(db, tmp_path):
-    def load(name, content, into="items", **options):
+    def load(name, content, into="items", on_progress=lambda fraction: None, **options):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        table = db.table(into)
-        load_file(path, table._definition, table.write, **options)
+        with open_source(path) as source:
+            loaded = Loader(db.table(into), FileOptions(**options)).load(source, on_progress)
+        load.notices = loaded.notices
         return db.sql(f"SELECT * FROM {into} ORDER BY 1").fetchall()
 
     return load
@@ -79,7 +104,25 @@ SAME_ROWS = {
     "padded.csv": CSV.replace("name", '"name"').replace("Café", '"Café"').replace(",", ", "),
     "header.csv": CSV.replace("id,name,price", ' ID ,"Name", PRICE'),
     "order.csv": "sold,id,price,name\n2024-03-01,1, 2.5 ,Café\n NA ,2,,Tea\n",
+    "utf16-unmarked.csv": CSV.encode("utf-16-le"),
+    "utf32.csv": CSV.encode("utf-32"),
+    "windows-1252.csv": CSV.encode("cp1252"),
+    "semicolons.csv": CSV.replace(",", ";").replace("2.50", "2,50"),
+    "quoted-semicolons.csv": '"id";"name";"price";"sold"\n"1";"Café";"2,5";"1 Mar 2024"\n2;Tea;;\n',
+    "tabs.txt": CSV.replace(",", "\t").encode("utf-16"),
+    "bars.csv": CSV.replace(",", "|"),
+    "title.csv": '"Sales" for March; 12" pipes\n\nname,Ann\n' + CSV,
+    "sep-line.csv": "sep=;\r\n" + CSV.replace(",", ";"),
+    "spaces-line.csv": CSV + "  \n,\n",
+    "empty-columns.csv": "".join(f",{line},\n" for line in CSV.splitlines()),
     "no-suffix": CSV,
+    "a.xlsx": workbook(a=SHEET),
+    "book.csv": workbook(a=SHEET),
+    "notes.xlsx": workbook(notes=[["Read me"]], data=[["Title"], [], *([None, *r] for r in SHEET)]),
+    "text.xlsx": workbook(a=[SHEET[0], ("1", "Café", "2,50", "March 1, 2024"), [], SHEET[2]]),
+    "formula.xlsx": edited(FORMULA, b"<v />", b"<v>2.5</v>"),
+    "short-range.xlsx": edited(workbook(a=SHEET), b"A1:D3", b"A1:B2"),
+    "utf16.log": JSON_LINES.encode("utf-16"),
     "a.csv.gz": gzip.compress(CSV.encode()),
     "a.zip": zipped({"data/": "", "data/a.csv": CSV, "__MACOSX/data/._a.csv": "\0"}),
     "a.jsonl": JSON_LINES,
@@ -155,25 +198,47 @@ MANY_JSON = '{"id": 1}\n\n{"id": 1, "name": "a"}\n' * 100
 REFUSED = {
     "value.csv": (MANY + "7,a,cheap\n", r"line 302: column 'price' .* cannot hold 'cheap'\. "),
     "value.csv.gz": (gzip.compress(f"{MANY}7,a,cheap\n".encode()), "line 302: column 'price'"),
-    "null-key.csv": (MANY + "NA,a,1\n", "line 302: column 'id' .* cannot hold NULL"),
+    "null-key.csv": (MANY + ",a,1\n", "line 302: column 'id' .* cannot hold NULL"),
     "short.csv": (MANY + '7,"a,b"\n', "line 302: the header has 3 cells, but this row has 2"),
     "long.csv": (MANY + "7,a,1,5\n", "line 302: .* has 4. Quote cells"),
     "unclosed.csv": ('id,name\n1,a\n2,"b\n3,c\n', "line 3: a quoted cell is never closed"),
     "stray.csv": ('id,name\n1,"a\n2,"b"\n', "line 2: a quoted cell"),
     "backslash.csv": ('id,name\n1,"a \\"b\\" c"\n', "line 2: a quoted cell"),
-    "latin.csv": (CSV.encode("cp1252"), "line 2: this is not UTF-8"),
+    "russian.csv": ("id,name\n1,Москва\n".encode("cp1251"), "line 2: .* UTF-8 .* --encoding"),
+    "polish.csv": ("id,name\n1,Wrocław\n".encode("cp1250"), "line 2: .* --encoding"),
+    "mac.csv": (CSV.encode("mac-roman"), "line 2: .* --encoding"),
+    "mixed.csv": (CSV.encode() + "3,é,,\n".encode("cp1252"), "line 4: .* --encoding"),
     "cut-utf16.csv": (CSV.encode("utf-16") + b"\0", "UTF-16 text is damaged"),
-    "semicolons.csv": ("id;name\n1;a\n", "line 1: .* separated by semicolons"),
-    "quoted-semicolons.csv": ('"id";"name"\n1;"a"\n', "separated by semicolons"),
+    "day.csv": (
+        "id,sold\n1,\n2,03/04/2026\n",
+        "line 3: .* `--date-order dmy` if it means 2026-04-03",
+    ),
+    "both-orders.csv": ("id,sold\n1,13/1/2026\n2,1/13/2026\n3,1/2/2026\n", "line 4: .* ambiguous"),
+    "year.csv": ("id,sold\n1,25/03/26\n", "line 2: .* two digits needs --date-order"),
+    "serial.csv": ("id,sold\n1,45352\n", "line 2: .* count of days"),
+    "no-such-day.csv": ("id,sold\n1,30/02/2026\n", "line 2: .* '30/02/2026'"),
+    "comma.csv": ('id,price\n1,"1,234"\n', "line 2: .* `--decimal ,` if it means 1.234"),
+    "point.csv": ("id;price\n1;1.234\n", "line 2: .* `--decimal .` if it means 1.234"),
+    "groups.csv": ('id,price\n1,"1,23,4"\n', "line 2: .* '1,23,4'"),
+    "rounded-id.csv": ("id\n1.23457E+15\n", "line 2: .* dropped its last digits"),
+    "no-header.csv": ("1,a\n2,b\n", "line 1: .* --header-line"),
+    "kind.csv": ("_change_type,id\n+I,1\nerase,1\n", "line 3: .* a change type must be"),
+    "value.xlsx": (workbook(a=[*SHEET, [], [3, "a", "x"]]), "row 5: column 'price' .* 'x'"),
+    "rounded-id.xlsx": (workbook(a=[["id"], [1.2345678901234e18]]), "row 2: .* last digits"),
+    "formula.xlsx": (FORMULA, "row 2: the formula in C2 was never calculated"),
+    "sheets.xlsx": (workbook(a=SHEET, b=SHEET), "Name one with --sheet: 'a', 'b'"),
+    "old.xls": (b"\xd0\xcf\x11\xe0", "Save it as xlsx"),
+    "half.jsonl": ('{"id": 1, "sold": "\\ud83d"}', "line 1: .* half"),
+    "no-key.jsonl": ('{"id": 1}\n{"name": "a"}', "line 2: column 'id' .* NULL"),
     "unknown.csv": ("id,nmae\n1,a\n", "line 1: .* Did you mean 'name'"),
     "twice.csv": ("id,name,NAME\n1,a,b\n", "line 1: column 'name' is named twice"),
-    "unnamed.csv": (",id\n0,1\n", "line 1: column 1 has no name"),
+    "unnamed.csv": (",id\n0,1\n", "line 2: column 1 has no name"),
     "no-key.csv": ("name\na\n", "key column 'id'"),
     "empty.csv": ("", "the file is empty"),
     "cut.csv.gz": (gzip.compress(MANY.encode())[:-20], "damaged or cut short"),
     "cut.zip": (zipped({"a.csv": CSV})[:-20], "damaged or cut short"),
     "two.zip": (zipped({"a.csv": CSV, "b.csv": CSV}), "this one holds 2"),
-    "book.xlsx": (zipped({"xl/workbook.xml": ""}), "Save the sheet as CSV"),
+    "book.xlsx": (zipped({"xl/workbook.xml": ""}), "the workbook is damaged"),
     "value.jsonl": (MANY_JSON + '{"id": 1, "sold": "soon"}', "line 301: column 'sold' .* 'soon'"),
     "syntax.jsonl": (MANY_JSON + '{"id": 1,', "line 301: this is not valid JSON"),
     "unknown.jsonl": (MANY_JSON + '{"id": 1, "prize": 1}', "line 301: .* Did you mean 'price'"),
@@ -210,3 +275,98 @@ def test_an_endless_line_is_refused(load, small_blocks, monkeypatch):
     monkeypatch.setattr(text, "MAX_ROW_SIZE", 1000)
     with pytest.raises(forebay.InvalidError, match="line 2: a line may hold up to 1,000"):
         load("a.csv", "id,name\n1," + "a" * 5000)
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["1.234,5", "1.234"], ["1234.5", "1234"]),
+        (["1,234.5", "1,234", "12,34,567"], ["1234.5", "1234", "1234567"]),
+        (["1\u00a0234,5", "1 234", "1'234"], ["1234.5", "1234", "1234"]),
+        (["\u22121.5", "(1,200.50)", "3-", "1.5e3"], ["-1.5", "-1200.5", "-3", "1500"]),
+        (["1.234"] * 100 + ["2,5"], ["1234"] * 100 + ["2.5"]),
+        (["1.250"] * 100 + ["2.5"], ["1.25"] * 100 + ["2.5"]),
+    ],
+)
+@pytest.mark.parametrize("delimiter", ",;")
+def test_any_cell_of_a_column_settles_its_decimal_mark(
+    load, small_blocks, delimiter, cells, numbers
+):
+    rows = "".join(f'{at}{delimiter}"{cell}"\n' for at, cell in enumerate(cells))
+    loaded = load("a.csv", f"id{delimiter}price\n{rows}")
+    assert [row[2] for row in loaded] == list(map(Decimal, numbers))
+
+
+def test_other_columns_settle_what_a_column_leaves_open(load):
+    assert load("a.csv", "id;price\n12.000;2,5\n")[0][::2] == (12_000, Decimal("2.5"))
+
+
+def test_a_stored_number_has_one_reading_whatever_the_text_around_it(load):
+    rows = load("a.jsonl", '{"id": 1e3, "price": 1.250}\n{"id": 2000, "price": "2,5"}')
+    assert [row[::2] for row in rows] == [(1000, Decimal("1.25")), (2000, Decimal("2.5"))]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "3/25/2026 2:05 PM",
+        "25.03.2026 14:05:00",
+        "2026/03/25 14:05",
+        "25-Mar-2026 14:05",
+        "Wednesday, March 25th, 2026, 2:05\u202fpm",
+        "2026-03-25 14:05:00 UTC",
+        "25/03/2026 16:05+02:00",
+    ],
+)
+def test_common_spellings_of_a_moment_are_read(db, load, cell):
+    db.sql("CREATE TABLE events (seen TIMESTAMP(0), alarm TIME, done BOOLEAN)")
+    rows = load("a.csv", f"seen;alarm;done\n{cell};12:30 AM;Yes\n", into="events")
+    assert rows == [(datetime(2026, 3, 25, 14, 5), time(0, 30), True)]
+
+
+def test_the_last_date_of_a_file_settles_the_first(load, small_blocks):
+    rows = load("a.csv", "id,sold\n" + "1,03/04/2026\n" * 100 + "2,25/03/2026\n")
+    assert [row[3] for row in rows] == [date(2026, 4, 3), date(2026, 3, 25)]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "row"),
+    [
+        ("id,sold\n1,03/04/26\n", {"date_order": "mdy"}, (1, None, None, date(2026, 3, 4))),
+        ("id,price\n1,1.250\n", {"decimal": ","}, (1, None, 1250, None)),
+        ("id:name\n1:a,b\n", {"delimiter": ":"}, (1, "a,b", None, None)),
+        ("id,name\nid,price\n1,2\n", {"header_line": 2}, (1, None, 2, None)),
+        ("id,My Notes\n1,a\n", {"ignore": ("my_notes",)}, (1, None, None, None)),
+        ("id,name\n1,Łódź\n".encode("cp1250"), {"encoding": "cp1250"}, (1, "Łódź", None, None)),
+        (workbook(a=SHEET, b=[["id"], [1]]), {"sheet": "B"}, (1, None, None, None)),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_an_option_settles_what_the_file_cannot(load, content, options, row):
+    assert load("a", content, **options) == [row]
+
+
+def test_a_number_against_the_given_mark_is_refused(load):
+    with pytest.raises(forebay.InvalidError, match=r"line 2: .* '1\.5'"):
+        load("a.csv", "id,price\n1,1.5\n", decimal=",")
+
+
+def test_a_guess_is_told(db, load):
+    db.sql("CREATE TABLE sales (item STRING, unit_price INT)")
+    load("a.csv", "Sales\nItem,Unit Price\nCafé,1\nTotal,1\n".encode("cp1252"), into="sales")
+    encoding, title, totals = load.notices
+    assert "Windows-1252" in encoding and "above its header" in title and "totals" in totals
+
+
+def test_a_sheet_keeps_the_zeros_that_it_shows(load):
+    book = workbook([("B2", "00000")], a=[["id", "name"], [1, 501], ["9007199254740993", 12.0]])
+    assert [row[:2] for row in load("a.xlsx", book)] == [(1, "00501"), (2**53 + 1, "12")]
+
+
+def test_a_file_that_grows_while_it_is_read_is_refused(db, load, tmp_path):
+    def grow(fraction):
+        (tmp_path / "a.csv").write_text(CSV + "3,Jam,1,\n")
+
+    with pytest.raises(forebay.InvalidError, match="changed while it was read"):
+        load("a.csv", CSV, on_progress=grow)
+    assert db.sql("SELECT COUNT(*) FROM items").fetchall() == [(0,)]

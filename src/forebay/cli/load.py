@@ -1,37 +1,136 @@
 """`forebay load`."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from forebay.api import connect
-from forebay.cli.terminal import harmless, plural, say
-from forebay.ingest import check_file, load_file
+from forebay.api import Connection, connect
+from forebay.cli.terminal import harmless, note, plural, say
+from forebay.errors import InvalidError, NotFoundError
+from forebay.ingest.create import create_statement, quote_table
+from forebay.ingest.debezium import load_debezium
+from forebay.ingest.load import Loader
+from forebay.ingest.names import same_name
+from forebay.ingest.options import FileOptions, inapplicable
+from forebay.ingest.rejects import open_rejects
+from forebay.ingest.source import Source, check_file, open_source, spooled
+
+_STDIN, _STDIN_NAME = "-", "standard input"
+_EVENTS = "Debezium's events"
 
 
-def run_load(warehouse: str, table_name: str, files: list[Path], source: str | None) -> None:
-    """Stop at the first file that fails. Those before it stay committed."""
-    # A mistyped name should neither create a warehouse nor leave the job half done.
-    for path in files:
-        check_file(path)
-    connect(warehouse, read_only=True).close()
+@dataclass(frozen=True)
+class Load:
+    warehouse: str
+    table: str
+    files: Sequence[str]
+    options: FileOptions
+    source: str | None = None
+    create: bool = False
+    key: Sequence[str] = ()
+    rejects: Path | None = None
+    again: bool = False
 
-    with connect(warehouse) as db:
-        table = db.table(table_name)
-        write = partial(table.write, source=source)
-        for path in files:
-            with _progress_bar(path) as on_progress:
-                commit = load_file(path, table._definition, write, on_progress)
-            say(f"{path}: {plural(commit.rows, 'row')} written to {table_name}")
+    def run(self) -> None:
+        """Stop at the first file that fails. Those before it stay committed."""
+        self._check()
+        if self.options.format == "debezium":
+            self._load_events()
+        else:
+            self._load_files()
+
+    def _load_events(self) -> None:
+        self.options.allow_only((), _EVENTS)
+        with connect(self.warehouse) as db:
+            table = db.table(self.table)
+            for file in self.files:
+                name = _STDIN_NAME if file == _STDIN else file
+                with (
+                    nullcontext(sys.stdin.buffer) if file == _STDIN else open(file, "rb") as events
+                ):
+                    applied, skipped = load_debezium(table, events, name, self.source)
+                had = f", {skipped:,} skipped as already applied" if skipped else ""
+                say(f"{name}: {plural(applied, 'event')} applied to {self.table}{had}")
+
+    def _load_files(self) -> None:
+        with ExitStack() as stack:
+            # Standard input ends first, as the command that writes it may hold the warehouse.
+            stdin = None
+            if _STDIN in self.files:
+                stdin = stack.enter_context(spooled(_STDIN_NAME, sys.stdin.buffer))
+            rejects = stack.enter_context(open_rejects(self.rejects)) if self.rejects else None
+            db = stack.enter_context(connect(self.warehouse))
+            is_new = self.create and self._create(db, stdin)
+            loader = Loader(db.table(self.table), self.options, self.source, rejects, self.again)
+            for source in self._sources(stdin):
+                try:
+                    self._load(loader, source)
+                except InvalidError:
+                    if is_new:
+                        db.sql(f"DROP TABLE {quote_table(self.table)}")
+                        note(f"Table {self.table} is not kept.")
+                    raise
+                is_new = False
+
+    def _check(self) -> None:
+        """A mistyped name should neither create a warehouse nor leave the job half done."""
+        for flag in ("create", "key", "rejects", "again"):
+            if self.options.format == "debezium" and getattr(self, flag):
+                raise inapplicable(flag, _EVENTS)
+        if self.key and not self.create:
+            raise InvalidError("--key applies only to a new table. Add --create.")
+        if self.files.count(_STDIN) > 1:
+            raise InvalidError("standard input can be read only once. Give - once.")
+        for name in self.files:
+            if name != _STDIN:
+                check_file(Path(name))
+        if not self.create:
+            connect(self.warehouse, read_only=True).close()
+
+    def _sources(self, stdin: Source | None) -> Iterator[Source]:
+        for name in self.files:
+            if stdin and name == _STDIN:
+                yield stdin
+            else:
+                with open_source(Path(name)) as source:
+                    yield source
+
+    def _create(self, db: Connection, stdin: Source | None) -> bool:
+        """A table that is there already is used, so that the command can be run again."""
+        try:
+            key = db.table(self.table)._definition.primary_key
+        except NotFoundError:
+            statement = create_statement(self.table, self._sources(stdin), self.key, self.options)
+            db.sql(statement)
+            note(statement)
+            return True
+        if len(key) != len(self.key) or not all(map(same_name, key, self.key)):
+            has = f"the key ({', '.join(key)})" if key else "no key"
+            raise InvalidError(
+                f"table '{self.table}' exists, and has {has}. "
+                "Leave out --create and --key, or name another table."
+            )
+        return False
+
+    def _load(self, loader: Loader, source: Source) -> None:
+        with _progress_bar(source.name) as on_progress:
+            loaded = loader.load(source, on_progress)
+        if loaded is None:
+            say(f"{source.name}: skipped, as it is already in {self.table}. --again loads it.")
+            return
+        for notice in loaded.notices:
+            note(f"note: {source.name}: {notice}")
+        bad = f", {plural(loaded.rejected, 'bad row')} to {self.rejects}" if loaded.rejected else ""
+        say(f"{source.name}: {plural(loaded.rows, 'row')} written to {self.table}{bad}")
 
 
 @contextmanager
-def _progress_bar(path: Path) -> Iterator[Callable[[float], None]]:
+def _progress_bar(name: str) -> Iterator[Callable[[float], None]]:
     with Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -41,5 +140,5 @@ def _progress_bar(path: Path) -> Iterator[Callable[[float], None]]:
         transient=True,
         disable=not sys.stderr.isatty(),
     ) as progress:
-        task = progress.add_task(harmless(path.name), total=1)
+        task = progress.add_task(harmless(Path(name).name), total=1)
         yield lambda fraction: progress.update(task, completed=fraction)

@@ -1,5 +1,5 @@
-"""Loads files into tables: one commit per file, in bounded memory."""
+"""Loads files into tables: one commit per file, in bounded memory.
 
-from forebay.ingest.load import check_file, load_file
-
-__all__ = ["check_file", "load_file"]
+source -> reader (chunks of cells) -> converter (the table's types) -> one commit
+                                          `-> rejects
+"""

@@ -1,44 +1,55 @@
 """Reads JSON Lines. Each object's keys are its own column list."""
 
-import io
+import re
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
-from typing import IO, Any
+from itertools import chain
+from typing import Any
 
-from forebay.catalog.definition import Definition
+import numpy as np
+
 from forebay.errors import InvalidError
 from forebay.ingest import json_values
-from forebay.ingest.reader import BadLineError, Batch, match_columns
+from forebay.ingest.encodings import find_encoding
+from forebay.ingest.names import Names
+from forebay.ingest.options import FileOptions
+from forebay.ingest.reader import BadRow, Chunk, Place, Reader
+from forebay.ingest.source import Source
 from forebay.ingest.text import Block, read_blocks
 
 _ADVICE = "Write one JSON object on each line."
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-class JsonLinesReader:
-    def __init__(self, table: Definition) -> None:
-        self._with_bytes = [each for each in table.columns if json_values.has_bytes(each.type)]
+class JsonLinesReader(Reader):
+    KIND = "JSON Lines"
+    OPTIONS = ("encoding", "decimal", "date_order", "ignore")
+    HAS_TYPES = True
 
-        @lru_cache(maxsize=1024)
-        def column_names(keys: tuple[str, ...]) -> list[str]:
-            return [column.name for column in match_columns(keys, table)]
+    def __init__(self, source: Source, names: Names, options: FileOptions) -> None:
+        super().__init__(source, names, options)
+        self._encoding = options.encoding or find_encoding(source, self.notices)
+        self._match = lru_cache(maxsize=1024)(names.match)
 
-        self._column_names = column_names
+    def chunks(self) -> Iterator[Chunk]:
+        with self._source.open() as (stream, _):
+            yield from map(self._chunk, read_blocks(stream, self._encoding))
 
-    def batches(self, stream: IO[bytes]) -> Iterator[Batch]:
-        for block in read_blocks(stream):
-            rows = []
-            for number, line in _lines(block):
+    def _chunk(self, block: Block) -> Chunk:
+        rows, places, unreadable = [], [], []
+        for number, line in enumerate(block.lines(), block.line):
+            if text := line.rstrip():
                 try:
-                    rows.append(self._row(line))
+                    rows.append(self._row(text))
+                    places.append(Place(number, text))
                 except InvalidError as error:
-                    raise BadLineError(number, str(error)) from None
-            if rows:
-                yield rows
-
-    def locate(self, stream: IO[bytes], row: int) -> str:
-        numbers = (number for block in read_blocks(stream) for number, _ in _lines(block))
-        return f"line {next(islice(numbers, row, None))}"
+                    unreadable.append(BadRow(Place(number, text), str(error)))
+        names = dict.fromkeys(chain.from_iterable(rows))
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        omitted = {}
+        if sum(map(len, rows)) < len(rows) * len(names):
+            omitted = {name: np.array([name not in row for row in rows]) for name in names}
+        return Chunk(columns, lambda: places, unreadable, omitted)
 
     def _row(self, line: str) -> dict[str, Any]:
         try:
@@ -47,17 +58,15 @@ class JsonLinesReader:
             raise InvalidError(f"this is not valid JSON: {error}. {_ADVICE}") from None
         if not isinstance(members, dict):
             raise InvalidError(f"this is not a JSON object. {_ADVICE}")
-        row = dict(zip(self._column_names(tuple(members)), members.values(), strict=True))
-        for column in self._with_bytes:
-            if column.name in row:
-                try:
-                    row[column.name] = json_values.with_bytes(row[column.name], column.type)
-                except ValueError as error:
-                    raise InvalidError(f"column '{column.name}': {error}.") from None
+        if _SURROGATE.search(line) and _has_half_a_character(members):
+            raise InvalidError("a string holds half of a \\u pair. Complete it or remove it.")
+        pairs = zip(self._match(tuple(members)), members.values(), strict=True)
+        row = {name: value for name, value in pairs if name is not None}
+        if not row:
+            raise InvalidError("this object names no column. Remove it.")
         return row
 
 
-def _lines(block: Block) -> Iterator[tuple[int, str]]:
-    """Not `str.splitlines`, which also cuts at characters that a JSON string may hold."""
-    lines = enumerate(io.StringIO(block.text, newline=None), block.line)
-    return ((number, line.rstrip()) for number, line in lines if not line.isspace())
+def _has_half_a_character(members: dict[str, Any]) -> bool:
+    texts = (each for each in chain(members, members.values()) if isinstance(each, str))
+    return any(re.search("[\ud800-\udfff]", text) for text in texts)

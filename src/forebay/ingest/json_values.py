@@ -9,6 +9,7 @@ from forebay.catalog import types
 from forebay.catalog.cast import BadValueError
 from forebay.catalog.types import DataType, Field
 from forebay.catalog.values import from_python
+from forebay.ingest.reader import Exact
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # Fractions stay text until their column is known, so that a DECIMAL keeps all its digits.
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=str)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=Exact)
 
 
 def parse(text: str) -> Any:
@@ -63,13 +64,15 @@ def with_bytes(value: Any, data_type: DataType) -> Any:
     return value
 
 
-def from_cells(cells: list[str | None], column: Field) -> pa.Array:
+def from_cells(cells: list[Any], column: Field) -> pa.Array:
+    """Text for a nested column is parsed as JSON."""
     values = []
     nested = column.type.root in types.NESTED
     for row, cell in enumerate(cells):
+        is_json = nested and isinstance(cell, str)
         try:
-            values.append(with_bytes(parse(cell) if cell and nested else cell, column.type))
+            values.append(with_bytes(parse(cell) if is_json else cell, column.type))
         except ValueError as error:
-            reason = f": as JSON, {error}" if nested else f": {error}"
+            reason = f": as JSON, {error}" if is_json else f": {error}"
             raise BadValueError(column, row, cell, reason) from None
     return from_python(values, column)

@@ -1,96 +1,122 @@
-"""Writes one file to a table, and says where in the file a refusal arose."""
+"""Writes one file to a table as one commit, which also records that the table has had it."""
 
-import codecs
-import os
-import stat
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import IO, TypeVar
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from forebay.catalog.cast import BadValueError
 from forebay.catalog.definition import Definition
 from forebay.errors import InvalidError
-from forebay.ingest.archives import DAMAGE, unpacked
-from forebay.ingest.csv_file import CsvReader
-from forebay.ingest.json_file import JsonLinesReader
-from forebay.ingest.parquet_file import ParquetReader
-from forebay.ingest.reader import BadLineError, Batch, Reader
+from forebay.ingest.convert import Batch, Converter
+from forebay.ingest.formats import open_reader
+from forebay.ingest.names import Names
+from forebay.ingest.options import FileOptions
+from forebay.ingest.reader import BadLineError, Chunk, Reader, texts_of
+from forebay.ingest.rejects import Rejects
+from forebay.ingest.source import Source
+from forebay.ingest.spelling import Spelling, SurveyNeeded
+from forebay.table.inputs import Bookmark
 
-T = TypeVar("T")
-
-_BY_SUFFIX: dict[str, Callable[[Definition], Reader]] = {
-    ".csv": CsvReader,
-    ".json": JsonLinesReader,
-    ".jsonl": JsonLinesReader,
-    ".ndjson": JsonLinesReader,
-    ".parquet": ParquetReader,
-}
+_TOTAL = re.compile(r"(?i)\s*((grand |sub)?totals?|sum|summe|gesamt)\s*:?\s*")
 
 
-def check_file(path: Path) -> None:
-    """Refuse what cannot be opened, or cannot be read a second time to find a bad row's line."""
+class Target(Protocol):
+    """All that a load needs of a table."""
+
+    @property
+    def _definition(self) -> Definition: ...
+
+    def _bookmark(self, name: str) -> str | None: ...
+
+    def _write_up_to(self, bookmark: Bookmark, data: object, source: str | None) -> Any: ...
+
+
+@dataclass
+class Loaded:
+    rows: int = 0
+    rejected: int = 0
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Loader:
+    table: Target
+    options: FileOptions = field(default_factory=FileOptions)
+    feed: str | None = None  # the write's `source`
+    rejects: Rejects | None = None
+    again: bool = False
+
+    def load(
+        self, source: Source, on_progress: Callable[[float], None] = lambda fraction: None
+    ) -> Loaded | None:
+        """None if the table has had this content."""
+        definition = self.table._definition
+        with located(source):
+            reader = open_reader(source, Names(definition, self.options.ignore), self.options)
+        with located(source, reader):
+            name = f"file:{source.digest(reader.part)}"
+            times = self.table._bookmark(name)
+            if times and not self.again:
+                return None
+            bookmark = Bookmark(name, times, str(int(times or 0) + 1))
+            spelling = Spelling(self.options, reader.expects_points)
+            converter = Converter(definition, spelling, thorough=self.rejects is not None)
+
+            def chunks() -> Iterator[Chunk]:
+                for chunk in reader.chunks():
+                    on_progress(source.fraction_read())
+                    yield chunk
+                source.check_unchanged()
+
+            def commit() -> Loaded:
+                loaded = Loaded(notices=list(reader.notices))
+                batches = self._batches(source.name, chunks(), converter, loaded)
+                with self.rejects.undone_if_refused() if self.rejects else nullcontext():
+                    loaded.rows = self.table._write_up_to(bookmark, batches, self.feed).rows
+                return loaded
+
+            try:
+                return commit()
+            except SurveyNeeded:
+                pass
+            converter.survey(chunks())
+            return commit()
+
+    def _batches(
+        self, name: str, chunks: Iterator[Chunk], converter: Converter, loaded: Loaded
+    ) -> Iterator[Batch]:
+        notices: Sequence[str] = ()
+        for chunk in chunks:
+            batch, bad_rows = converter.convert(chunk)
+            if bad_rows and not self.rejects:
+                advice = "With --rejects FILE, the good rows are loaded."
+                raise BadLineError(bad_rows[0].place.line, f"{bad_rows[0].problem} {advice}")
+            if bad_rows and self.rejects:
+                self.rejects.add(name, bad_rows)
+                loaded.rejected += len(bad_rows)
+            if len(batch):
+                notices = _totals_notice(batch)
+                yield batch
+        loaded.notices += notices
+
+
+def _totals_notice(batch: Batch) -> list[str]:
+    last = batch[-1] if isinstance(batch, list) else {"": texts_of(batch.column(0))[-1].as_py()}
+    label = next(iter(last.values()))
+    if isinstance(label, str) and _TOTAL.fullmatch(label):
+        return [f"its last row, {label!r}, looks like a row of totals, and was loaded as data."]
+    return []
+
+
+@contextmanager
+def located(source: Source, reader: Reader | None = None) -> Iterator[None]:
+    """Say where a refusal arose."""
     try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise InvalidError(f"{path} is a folder, pipe or device. Name a file.")
-        path.open("rb").close()
-    except OSError as error:
-        raise InvalidError(f"cannot read {path}: {error.strerror}.") from None
-
-
-def load_file(
-    path: Path,
-    table: Definition,
-    write: Callable[[Iterator[Batch]], T],
-    on_progress: Callable[[float], None] = lambda fraction: None,
-) -> T:
-    """Call `write` once, with all of the file's rows, and return what it returns."""
-    check_file(path)
-    with path.open("rb") as file:
-        source = _Source(path, file, table)
-        try:
-            return write(source.batches(on_progress))
-        except InvalidError as error:
-            raise InvalidError(
-                f"{source.explain(error)} Nothing of this file was loaded."
-            ) from None
-
-
-class _Source:
-    def __init__(self, path: Path, file: IO[bytes], table: Definition) -> None:
-        self._path, self._file, self._table = path, file, table
-
-    def batches(self, on_progress: Callable[[float], None]) -> Iterator[Batch]:
-        size = os.fstat(self._file.fileno()).st_size
-        try:
-            with unpacked(self._file, self._path.name) as (stream, name):
-                for batch in self._reader(stream, name).batches(stream):
-                    on_progress(self._file.tell() / size)
-                    yield batch
-        except DAMAGE as error:
-            raise InvalidError(f"the archive is damaged or cut short ({error}).") from None
-        except UnicodeError:
-            raise InvalidError("its UTF-16 text is damaged. Save the file as UTF-8.") from None
-        except OSError as error:
-            raise InvalidError(f"it cannot be read: {error.strerror or error}.") from None
-
-    def explain(self, error: InvalidError) -> str:
-        if isinstance(error, BadLineError):
-            return f"{self._path}, line {error.line}: {error}"
-        if not isinstance(error, BadValueError):
-            return f"{self._path}: {error}"
-        with self._path.open("rb") as file, unpacked(file, self._path.name) as (stream, name):
-            place = self._reader(stream, name).locate(stream, error.row)
-        before, _, after = str(error).rpartition(f" (row {error.row + 1})")
-        return f"{self._path}, {place}: {before}{after}"
-
-    def _reader(self, stream: IO[bytes], name: str) -> Reader:
-        reader = _BY_SUFFIX.get(Path(name).suffix.lower()) or _by_content(stream)
-        return reader(self._table)
-
-
-def _by_content(stream: IO[bytes]) -> Callable[[Definition], Reader]:
-    start = stream.read(1024).removeprefix(codecs.BOM_UTF8).lstrip()
-    stream.seek(0)
-    if start.startswith(b"PAR1"):
-        return ParquetReader
-    return JsonLinesReader if start.startswith((b"{", b"[")) else CsvReader
+        yield
+    except InvalidError as error:
+        unit = reader.UNIT if reader else Reader.UNIT
+        where = f", {unit} {error.line}" if isinstance(error, BadLineError) else ""
+        raise InvalidError(
+            f"{source.name}{where}: {error} Nothing of this file was loaded."
+        ) from None

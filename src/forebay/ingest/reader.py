@@ -1,27 +1,34 @@
 """What the readers of all file formats share."""
 
-from collections.abc import Iterator, Sequence
-from typing import IO, Any, Protocol, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
-from forebay.catalog.definition import CHANGE_TYPE, Definition
-from forebay.catalog.types import DataType, Field
 from forebay.errors import InvalidError
+from forebay.ingest.names import Names
+from forebay.ingest.options import FileOptions
+from forebay.ingest.source import Source
+from forebay.kernels import Flags
 
-Batch: TypeAlias = pa.RecordBatch | list[dict[str, Any]]
-
-_CHANGE_TYPE = Field(CHANGE_TYPE, DataType("STRING"))
+Cells: TypeAlias = pa.Array | list[Any]
 
 
-class Reader(Protocol):
-    """A file format. Both methods take a stream that stands at the start of the file."""
+class Exact(str):
+    """A number that the format stores as one, in its digits. It has no other reading."""
 
-    def batches(self, stream: IO[bytes]) -> Iterator[Batch]:
-        """The rows, as a write takes them. The write converts them to the columns' types."""
 
-    def locate(self, stream: IO[bytes], row: int) -> str:
-        """Where a row, counted from 0, stands in the file. Only a failed load pays for this."""
+class Place(NamedTuple):
+    line: int  # counted from 1
+    text: str  # the row as the file has it
+
+
+class BadRow(NamedTuple):
+    place: Place
+    problem: str
+    column: str = ""
+    value: object = None
 
 
 class BadLineError(InvalidError):
@@ -30,14 +37,40 @@ class BadLineError(InvalidError):
         self.line = line
 
 
-def match_columns(names: Sequence[str], table: Definition) -> list[Field]:
-    """The columns that a file names, in any case and with any spaces around them."""
-    declared = {name.lower() for name in table.schema.names}
-    columns: dict[str, Field] = {}
-    for given in names:
-        name = given if given.lower() in declared else given.strip()
-        column = _CHANGE_TYPE if name.lower() == CHANGE_TYPE else table.column(name)
-        if column.name in columns:
-            raise InvalidError(f"column '{column.name}' is named twice. Remove one of the two.")
-        columns[column.name] = column
-    return list(columns.values())
+@dataclass(frozen=True)
+class Chunk:
+    """Some consecutive rows, as the file spells them."""
+
+    columns: Mapping[str, Cells]
+    places: Callable[[], Sequence[Place]]  # of each row; only a bad row pays for them
+    unreadable: Sequence[BadRow] = ()  # rows that gave no cells
+    omitted: Mapping[str, Flags] = field(default_factory=dict)  # which rows left a column out
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+
+class Reader:
+    """A file in one format. Making it settles the layout, and `chunks` may be called again."""
+
+    KIND: ClassVar[str]
+    OPTIONS: ClassVar[tuple[str, ...]]  # those that mean something in this format
+    UNIT: ClassVar[str] = "line"
+    HAS_TYPES: ClassVar[bool] = False  # so that a string of digits is meant as text
+    part = ""  # which part of the file is read, if it has several
+    expects_points = True  # that 1.234 is a fraction, if nothing in the file says otherwise
+
+    def __init__(self, source: Source, names: Names, options: FileOptions) -> None:
+        options.allow_only(self.OPTIONS, self.KIND)
+        self._source, self._names = source, names
+        self.notices: list[str] = []
+
+    def chunks(self) -> Iterator[Chunk]:
+        raise NotImplementedError
+
+
+def texts_of(cells: Cells) -> pa.Array:
+    """The cells that are text, which a person may have typed. The others are NULL."""
+    if isinstance(cells, list):
+        return pa.array([cell if type(cell) is str else None for cell in cells], pa.string())
+    return cells if pa.types.is_string(cells.type) else pa.nulls(len(cells), pa.string())

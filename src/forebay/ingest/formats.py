@@ -1,0 +1,43 @@
+"""Chooses the reader for a file."""
+
+from pathlib import PurePath
+
+from forebay.errors import InvalidError
+from forebay.ingest.csv_file import CsvReader
+from forebay.ingest.encodings import wide_or_marked
+from forebay.ingest.json_file import JsonLinesReader
+from forebay.ingest.names import Names
+from forebay.ingest.options import FileOptions
+from forebay.ingest.parquet_file import ParquetReader
+from forebay.ingest.reader import Reader
+from forebay.ingest.source import Source
+from forebay.ingest.xlsx_file import XlsxReader
+
+_READERS: dict[str, type[Reader]] = {
+    "csv": CsvReader,
+    "json": JsonLinesReader,
+    "parquet": ParquetReader,
+    "xlsx": XlsxReader,
+}
+_BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
+_BY_SUFFIX |= dict.fromkeys([".json", ".jsonl", ".ndjson"], "json")
+_WORKBOOK, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+
+
+def open_reader(source: Source, names: Names, options: FileOptions) -> Reader:
+    return _READERS[options.format or _find_format(source)](source, names, options)
+
+
+def _find_format(source: Source) -> str:
+    with source.open() as (stream, name):
+        start = stream.read(1024)
+    if start.startswith(_OLD_OFFICE):
+        raise InvalidError("this is an xls workbook, or one with a password. Save it as xlsx.")
+    if start.startswith(_WORKBOOK):
+        return "xlsx"
+    if by_suffix := _BY_SUFFIX.get(PurePath(name).suffix.lower()):
+        return by_suffix
+    if start.startswith(b"PAR1"):
+        return "parquet"
+    text = start.decode(wide_or_marked(start) or "utf-8", "ignore").lstrip("\ufeff \t\r\n")
+    return "json" if text.startswith(("{", "[")) else "csv"

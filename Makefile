@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard src/forebay/kernels/*.pyx src/forebay/kernels/*.pxd)
 READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java build/spark
+SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl
 
 .PHONY: demo test interop package lint clean
 
@@ -12,7 +13,7 @@ demo: $(VENV)/installed
 test: $(VENV)/dev
 	$(BIN)/pytest -q -n auto
 
-interop: $(VENV)/dev $(READERS:%=%/installed) build/seaweedfs/bin/weed
+interop: $(VENV)/dev $(READERS:%=%/installed) build/debezium/installed $(SERVERS)
 	$(BIN)/pytest -q tests/interop --ignore tests/interop/test_package.py
 
 package: $(VENV)/dev
@@ -52,3 +53,6 @@ build/%/installed: tests/interop/pom.xml
 
 build/seaweedfs/bin/weed:
 	micromamba create -q -y -p "$(CURDIR)/build/seaweedfs" -c conda-forge seaweedfs=4.18
+
+build/postgresql/bin/pg_ctl:
+	micromamba create -q -y -p "$(CURDIR)/build/postgresql" -c conda-forge postgresql=17.10

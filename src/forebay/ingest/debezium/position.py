@@ -26,17 +26,18 @@ from forebay.ingest.debezium.events import SNAPSHOT, Event
 
 Order: TypeAlias = list[int]
 
-_NUMBER = re.compile(r"[0-9]{1,20}")
+_SEQUENCE = re.compile(r'\[(?:null|"(\d{1,20})"), ?"(\d{1,20})"]')
+_BINLOG = re.compile(r"\.(\d{1,20})$")
 
 
 def order_of(source: dict[str, Any]) -> Order | None:
     match source:
-        case {"sequence": str(sequence)} if lsns := _NUMBER.findall(sequence):
-            return [max(map(int, lsns)), int(lsns[-1])]
+        case {"sequence": str(sequence)} if lsns := _SEQUENCE.fullmatch(sequence):
+            return [max(int(lsns[1] or 0), int(lsns[2])), int(lsns[2])]
         case {"lsn": int(lsn)}:
             return [lsn, lsn]
-        case {"file": str(file), "pos": int(offset)} if numbers := _NUMBER.findall(file):
-            return [int(numbers[-1]), offset]
+        case {"file": str(file), "pos": int(offset)} if number := _BINLOG.search(file):
+            return [int(number[1]), offset]
     return None
 
 

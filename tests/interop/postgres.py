@@ -1,0 +1,55 @@
+"""A PostgreSQL server on loopback, with logical decoding."""
+
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+PREFIX = Path(__file__).parents[2] / "build/postgresql"  # `make interop` installs it
+HOST, USER = "127.0.0.1", "postgres"
+
+
+class Postgres:
+    def __init__(self, port):
+        self.port = port
+
+    def psql(self):
+        """The command that runs the statements on its standard input."""
+        target = f"host={HOST} port={self.port} user={USER} client_encoding=UTF8"
+        return [PREFIX / "bin/psql", "-XqAt", "-v", "ON_ERROR_STOP=1", target]
+
+    def run(self, script):
+        return subprocess.check_output(self.psql(), input=script, encoding="utf-8").strip()
+
+
+@contextmanager
+def postgres():
+    with tempfile.TemporaryDirectory() as folder:
+        prefix, account = PREFIX, {}
+        if os.geteuid() == 0:  # the server refuses root, and others may not reach the checkout
+            nobody = pwd.getpwnam("nobody")
+            account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+            prefix = shutil.copytree(PREFIX, Path(folder, "server"), symlinks=True)
+
+        def control(*arguments):
+            command = [prefix / "bin/pg_ctl", "--silent", "--pgdata=data", *arguments]
+            subprocess.run(command, cwd=folder, check=True, **account)
+
+        with socket.create_server((HOST, 0)) as probe:
+            port = probe.getsockname()[1]
+        control("init", "-o", f"--username={USER} --auth=trust --no-sync --no-locale -E UTF8")
+        with Path(folder, "data/postgresql.conf").open("a") as settings:
+            settings.write(
+                f"listen_addresses = '{HOST}'\nport = {port}\nunix_socket_directories = ''\n"
+                "wal_level = logical\nfsync = off\ntimezone = 'GMT'\n"
+            )
+        control("start", "--log=log")
+        try:
+            yield Postgres(port)
+        finally:
+            control("stop", "--mode=immediate")

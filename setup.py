@@ -1,5 +1,11 @@
+import os
+
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+
+# For `make sanitize`. Unoptimised code compiles fastest, and keeps every access for checking.
+SANITIZED = ["-O0", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+FLAGS = SANITIZED if os.environ.get("FOREBAY_SANITIZE") else ["-O3", "-g0"]
 
 setup(
     ext_modules=cythonize(
@@ -7,7 +13,8 @@ setup(
             Extension(
                 "forebay.kernels.*",
                 ["src/forebay/kernels/*.pyx"],
-                extra_compile_args=["-O3", "-g0"],
+                extra_compile_args=FLAGS,
+                extra_link_args=FLAGS,
             )
         ],
         build_dir="build",

@@ -219,6 +219,7 @@ REFUSED = {
     "no-such-day.csv": ("id,sold\n1,30/02/2026\n", "line 2: .* '30/02/2026'"),
     "comma.csv": ('id,price\n1,"1,234"\n', "line 2: .* `--decimal ,` if it means 1.234"),
     "point.csv": ("id;price\n1;1.234\n", "line 2: .* `--decimal .` if it means 1.234"),
+    "typo.csv": ("id,price\n" + "1,1.759\n" * 100 + '2,"1,75"', "line 2: .* ambiguous"),
     "groups.csv": ('id,price\n1,"1,23,4"\n', "line 2: .* '1,23,4'"),
     "rounded-id.csv": ("id\n1.23457E+15\n", "line 2: .* dropped its last digits"),
     "no-header.csv": ("1,a\n2,b\n", "line 1: .* --header-line"),
@@ -243,7 +244,7 @@ REFUSED = {
     "syntax.jsonl": (MANY_JSON + '{"id": 1,', "line 301: this is not valid JSON"),
     "unknown.jsonl": (MANY_JSON + '{"id": 1, "prize": 1}', "line 301: .* Did you mean 'price'"),
     "twice.jsonl": ('{"id": 1, "id": 2}', "line 1: .* 'id' stands twice"),
-    "deep.jsonl": ("[" * 100_000, "line 1: this is not valid JSON"),
+    "deep.jsonl": ('{"id":' + "[" * 100_000, "line 1: this is not valid JSON"),
     "array.json": ('[{"id": 1}]', "line 1: .* one JSON object on each line"),
     "value.parquet": (parquet({"id": ["1", "x"]}), "row 2: column 'id' .* 'x'"),
     "cut.parquet": (PARQUET[:-20], "cannot be read as Parquet"),
@@ -280,11 +281,11 @@ def test_an_endless_line_is_refused(load, small_blocks, monkeypatch):
 @pytest.mark.parametrize(
     ("cells", "numbers"),
     [
-        (["1.234,5", "1.234"], ["1234.5", "1234"]),
+        (["1.234,5", "1,234"], ["1234.5", "1.23"]),
         (["1,234.5", "1,234", "12,34,567"], ["1234.5", "1234", "1234567"]),
         (["1\u00a0234,5", "1 234", "1'234"], ["1234.5", "1234", "1234"]),
         (["\u22121.5", "(1,200.50)", "3-", "1.5e3"], ["-1.5", "-1200.5", "-3", "1500"]),
-        (["1.234"] * 100 + ["2,5"], ["1234"] * 100 + ["2.5"]),
+        (["1,250"] * 100 + ["2,5"], ["1.25"] * 100 + ["2.5"]),
         (["1.250"] * 100 + ["2.5"], ["1.25"] * 100 + ["2.5"]),
     ],
 )
@@ -355,7 +356,14 @@ def test_a_guess_is_told(db, load):
     db.sql("CREATE TABLE sales (item STRING, unit_price INT)")
     load("a.csv", "Sales\nItem,Unit Price\nCafé,1\nTotal,1\n".encode("cp1252"), into="sales")
     encoding, title, totals = load.notices
-    assert "Windows-1252" in encoding and "above its header" in title and "totals" in totals
+    assert "Windows-1252" in encoding and "line 2 is its header" in title and "totals" in totals
+
+
+@pytest.mark.parametrize("key", ["tea ", "green\u00a0tea", "cafe\u0301"])
+def test_a_key_that_only_looks_like_another_is_kept_and_told(db, load, key):
+    db.sql("CREATE TABLE words (word STRING PRIMARY KEY NOT ENFORCED)")
+    assert load("a.csv", f"word\n{key}\n\n", into="words") == [(key,)]
+    assert ascii(key) in load.notices[0]
 
 
 def test_a_sheet_keeps_the_zeros_that_it_shows(load):

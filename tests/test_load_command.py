@@ -149,6 +149,16 @@ def test_a_new_column_holds_every_value_without_loss(load, monkeypatch, cells, d
     assert column_types("new") == ["BIGINT NOT NULL", data_type]
 
 
+def test_a_new_table_is_that_of_the_clean_file(load):
+    load("new - --create", "count;price;day\n12.000;1.234,5;25.03.2026\n")
+    assert column_types("new") == ["BIGINT", "DOUBLE", "DATE"]
+    assert sql("SELECT * FROM new") == [(12_000, 1234.5, date(2026, 3, 25))]
+
+
+def test_text_that_keeps_a_new_column_from_being_numbers_is_told(load):
+    assert "also holds 'kg'" in load("new - --create", "weight\nkg\n1\n2\n")
+
+
 def test_names_from_a_file_stay_text_in_the_statement(load):
     load("new - --create", 'Report,2026\na`b,"x INT); DROP TABLE t; --",c?\n1,2,3\n')
     with forebay.connect("w", read_only=True) as db:

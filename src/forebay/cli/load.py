@@ -105,9 +105,10 @@ class Load:
         try:
             key = db.table(self.table)._definition.primary_key
         except NotFoundError:
-            statement = create_statement(self.table, self._sources(stdin), self.key, self.options)
+            sources = self._sources(stdin)
+            statement, notices = create_statement(self.table, sources, self.key, self.options)
             db.sql(statement)
-            note(statement)
+            note("\nnote: ".join([statement, *notices]))
             return True
         if len(key) != len(self.key) or not all(map(same_name, key, self.key)):
             has = f"the key ({', '.join(key)})" if key else "no key"

@@ -1,5 +1,6 @@
 """Finds the type that holds every value of a column without loss. In doubt, that is STRING."""
 
+from collections.abc import Set
 from typing import Any
 
 import pyarrow as pa
@@ -78,6 +79,7 @@ class Guess:
         self._marks = {mark: _Numbers() for mark in options.decimal or numbers.MARKS}
         self._kinds = {"BOOLEAN", "DATE", "TIME", "TIMESTAMP", "TIMESTAMP_LTZ"}
         self._has_values = self._has_sure_number = self._has_nanoseconds = False
+        self.stray: str | None = None  # text that alone keeps a column from being numbers
         self._stored: DataType | None = None
         self._element: Guess | None = None
         self._fields: dict[str, Guess] = {}
@@ -100,7 +102,12 @@ class Guess:
             self._has_values, self._marks = True, {}
             self._kinds &= {"BOOLEAN"}
 
-    def type(self) -> DataType:
+    @property
+    def marks(self) -> set[str]:
+        """The decimal marks that every cell allows, if these are numbers."""
+        return set(self._marks) if self._has_sure_number else set()
+
+    def type(self, usual_marks: Set[str] = frozenset()) -> DataType:
         if self._stored:
             return self._stored
         if self._element:
@@ -108,9 +115,10 @@ class Guess:
         if self._fields:
             fields = (Field(name, guess.type()) for name, guess in self._fields.items())
             return DataType("ROW", fields=tuple(fields))
-        if self._marks and self._has_sure_number:
+        if self.marks:
             # Where the mark is in doubt, the type must hold both readings.
-            return min(self._marks.values(), key=lambda each: each.is_whole).type()
+            readings = [self._marks[mark] for mark in self.marks & usual_marks or self.marks]
+            return min(readings, key=lambda each: each.is_whole).type()
         for root in ("BOOLEAN", "DATE", "TIME", "TIMESTAMP", "TIMESTAMP_LTZ"):
             if self._has_values and root in self._kinds:
                 precision = {"TIME": 3, "BOOLEAN": 0, "DATE": 0}
@@ -136,7 +144,10 @@ class Guess:
             self._marks = {}
             self._kinds.discard("BOOLEAN")
         for mark in list(self._marks):
-            self._see_numbers(numbers.read(texts, mark), mark)
+            plain = numbers.read(texts, mark)
+            self._see_numbers(plain, mark)
+            if plain.null_count and (self._has_sure_number or plain.null_count < len(texts) / 2):
+                self.stray = self.stray or texts.filter(plain.is_null())[0].as_py()
         if self._marks:
             doubtful = pc.match_substring_regex(texts, _DOUBTFUL)
             self._has_sure_number |= bool(doubtful.false_count)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +17,11 @@ from forebay.catalog.values import from_python, with_leaves
 from forebay.ingest import json_values, numbers
 from forebay.ingest.reader import BadLineError, BadRow, Cells, Chunk, Exact, texts_of
 from forebay.ingest.spelling import DATED, NULLS, AmbiguousError, Spelling
+from forebay.kernels import Flags
 from forebay.merge import compile_plan
 from forebay.merge.records import is_add, parse_kinds
 
+T = TypeVar("T")
 Batch: TypeAlias = pa.RecordBatch | list[dict[str, Any]]
 
 _HINTS = [
@@ -37,7 +39,7 @@ class Converter:
     """Unless it is `thorough`, it stops short of finding every bad row."""
 
     def __init__(self, table: Definition, spelling: Spelling, thorough: bool) -> None:
-        self._table, self._spelling, self._thorough = table, spelling, thorough
+        self.table, self._spelling, self._thorough = table, spelling, thorough
         self._plan = compile_plan(table)
         self._columns = {column.name: column for column in table.columns}
         self._columns[CHANGE_TYPE] = Field(CHANGE_TYPE, DataType("STRING"))
@@ -94,9 +96,7 @@ class Converter:
         # A bad value tends to repeat.
         distinct = cells.dictionary_encode()
         values, reasons = self._sifted(distinct.dictionary, column)
-        codes = distinct.indices.fill_null(-1).to_numpy()
-        rows = np.flatnonzero(np.isin(codes, list(reasons))).tolist()
-        return values.take(distinct.indices), {row: reasons[codes[row]] for row in rows}
+        return values.take(distinct.indices), _by_row(distinct, reasons)
 
     def _sifted(self, cells: Cells, column: Field) -> tuple[pa.Array, dict[int, str]]:
         """Convert ever longer stretches, and go back to single cells where one fails."""
@@ -121,28 +121,35 @@ class Converter:
         adds = np.ones(len(chunk), np.bool_)
         if name := next((n for n in (CHANGE_TYPE, self._plan.rowkind_field) if n in arrays), None):
             texts = arrays[name]
-            if name in chunk.omitted:
-                texts = pc.if_else(chunk.omitted[name], "+I", texts)
-            distinct = texts.dictionary_encode(null_encoding="encode")
-            codes = distinct.indices.to_numpy()
-            for code in range(len(distinct.dictionary)):
-                try:
-                    adds[codes == code] = is_add(
-                        parse_kinds(distinct.dictionary[code : code + 1], name)
-                    )[0]
-                except BadValueError as error:
-                    for row in np.flatnonzero(codes == code).tolist():
-                        yield row, error.column, error.reason
-                    if not self._thorough:
-                        break
+            texts = pc.if_else(chunk.omitted[name], "+I", texts) if chunk.omitted else texts
+            adds, errors = _adds(texts, name)
+            yield from ((row, error.column, error.reason) for row, error in errors.items())
 
         for name, array in arrays.items():
             column = self._columns[name]
             if array.null_count and not column.type.nullable and name != self._plan.auto_increment:
                 nulls = array.is_null().to_numpy(zero_copy_only=False)
-                if name not in self._table.primary_key:  # a delete need only bring the key
+                if name not in self.table.primary_key:  # a delete need only bring the key
                     nulls &= adds & ~chunk.omitted.get(name, np.False_)
                 yield from ((row, column, "") for row in np.flatnonzero(nulls).tolist())
+
+
+def _adds(change_types: pa.Array, name: str) -> tuple[Flags, dict[int, BadValueError]]:
+    """Which rows insert or update, and by row why a text is no change type."""
+    distinct = change_types.dictionary_encode(null_encoding="encode")
+    adds, errors = np.ones(len(distinct.dictionary), np.bool_), {}
+    for code in range(len(adds)):
+        try:
+            adds[code] = is_add(parse_kinds(distinct.dictionary[code : code + 1], name))[0]
+        except BadValueError as error:
+            errors[code] = error.with_traceback(None)
+    return adds[distinct.indices.to_numpy()], _by_row(distinct, errors)
+
+
+def _by_row(distinct: pa.DictionaryArray, by_code: dict[int, T]) -> dict[int, T]:
+    codes = distinct.indices.fill_null(-1).to_numpy()
+    rows = np.flatnonzero(np.isin(codes, list(by_code))).tolist()
+    return {row: by_code[codes[row]] for row in rows}
 
 
 def _with_nulls(texts: pa.Array) -> pa.Array:

@@ -9,6 +9,7 @@ from forebay.ingest.column_types import Guess
 from forebay.ingest.formats import open_reader
 from forebay.ingest.load import located
 from forebay.ingest.names import Names, same_name
+from forebay.ingest.numbers import MARKS
 from forebay.ingest.options import FileOptions
 from forebay.ingest.reader import BadLineError, BadRow
 from forebay.ingest.source import Source
@@ -16,8 +17,8 @@ from forebay.ingest.source import Source
 
 def create_statement(
     table: str, sources: Iterable[Source], key: Sequence[str], options: FileOptions
-) -> str:
-    """Every row has a say in the types."""
+) -> tuple[str, list[str]]:
+    """The statement, and notices about it. Every row has a say in the types."""
     names = Names(None, options.ignore, key)
     guesses: dict[str, Guess] = {}
     for source in sources:
@@ -35,11 +36,18 @@ def create_statement(
     if not guesses:
         raise InvalidError("there are no columns to make a table from. Create it with SQL.")
 
-    parts = [f"{quote_name(name)} {guess.type()}" for name, guess in guesses.items()]
+    marks = set(MARKS).intersection(*(guess.marks for guess in guesses.values() if guess.marks))
+    types = {name: guess.type(marks) for name, guess in guesses.items()}
+    notices = [
+        f"column '{name}' has numbers, but is STRING since it also holds {guess.stray!r}."
+        for name, guess in guesses.items()
+        if guess.stray and types[name].root == "STRING"
+    ]
+    parts = [f"{quote_name(name)} {data_type}" for name, data_type in types.items()]
     if key:
         columns = (quote_name(_key_column(name, list(guesses))) for name in key)
         parts.append(f"PRIMARY KEY ({', '.join(columns)}) NOT ENFORCED")
-    return f"CREATE TABLE {quote_table(table)} ({', '.join(parts)})"
+    return f"CREATE TABLE {quote_table(table)} ({', '.join(parts)})", notices
 
 
 def quote_table(name: str) -> str:

@@ -1,6 +1,6 @@
 """Reads CSV as text columns."""
 
-import csv as sniffing
+import csv
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -8,7 +8,7 @@ from itertools import chain, compress, islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from forebay.ingest.csv_syntax import Syntax
 from forebay.ingest.encodings import find_encoding
@@ -39,6 +39,10 @@ class CsvReader(Reader):
         self._syntax = Syntax(self._delimiter)
         first = lines[self._header.line - 1]
         self._is_padded = first.count(f"{self._delimiter} ") == first.count(self._delimiter) > 0
+        # In a file of one column, an empty line is how NULL is written.
+        self._skips_empty_rows = self._header.width > 1 or any(
+            map(names.is_required, self._header.columns)
+        )
         self.expects_points = self._delimiter == ","
         self.notices += self._header.notices
 
@@ -54,14 +58,14 @@ class CsvReader(Reader):
             yield from map(self._chunk, chain([first.after(len(header) + line_end)], blocks))
 
     def _chunk(self, block: Block) -> Chunk:
-        width, unreadable = self._header.width, []
+        unreadable = []
         try:
             cells = self._parse(block.text)
         except pa.ArrowInvalid:
             cells = self._parse("".join(f"{row.text}\n" for row in self._full_rows(block)))
             unreadable = list(self._ragged_rows(block))
         kept = None
-        if width > 1 and all(column.null_count for column in cells):
+        if self._skips_empty_rows and all(column.null_count for column in cells):
             kept = reduce(pc.or_, map(pc.is_valid, cells))
             cells = [column.filter(kept) for column in cells]
 
@@ -74,15 +78,15 @@ class CsvReader(Reader):
     def _parse(self, text: str) -> list[pa.Array]:
         names = [str(number) for number in range(self._header.width)]
         data = f"{self._delimiter.join(names)}\n{text}".encode()
-        cells = csv.read_csv(
+        cells = read_csv(
             pa.BufferReader(data),
-            csv.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            csv.ParseOptions(
+            ReadOptions(use_threads=False, block_size=len(data) + 1),
+            ParseOptions(
                 delimiter=self._delimiter,
                 newlines_in_values=True,
                 ignore_empty_lines=len(names) > 1,
             ),
-            csv.ConvertOptions(
+            ConvertOptions(
                 check_utf8=False,
                 column_types=dict.fromkeys(names, pa.string()),
                 null_values=[""],
@@ -118,8 +122,8 @@ def _from_line(blocks: Iterator[Block], line: int) -> Iterator[Block]:
 
 def _sample(lines: Sequence[str], delimiter: str) -> list[Row]:
     rows, line = [], 1
-    reader = sniffing.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
-    with suppress(sniffing.Error):  # a very long cell ends the sample
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
+    with suppress(csv.Error):  # a very long cell ends the sample
         for cells in reader:
             rows.append(Row(line, cells))
             line = reader.line_num + 1
@@ -129,8 +133,8 @@ def _sample(lines: Sequence[str], delimiter: str) -> list[Row]:
 def _find_delimiter(lines: Sequence[str], names: Names, line: int | None) -> str:
     """A title or decimal commas mislead the sniffer, so the header has the first word."""
     sniffed = None
-    with suppress(sniffing.Error):
-        sniffed = sniffing.Sniffer().sniff("".join(lines)[:_SNIFFED_SIZE], _DELIMITERS).delimiter
+    with suppress(csv.Error):
+        sniffed = csv.Sniffer().sniff("".join(lines)[:_SNIFFED_SIZE], _DELIMITERS).delimiter
 
     def fitness(delimiter: str) -> tuple[int, int, bool]:
         rows = _sample(lines, delimiter)

@@ -54,7 +54,9 @@ class Header:
         above = [each for each in rows if each.filled and each.line < row.line and not line]
         if not (line or names.is_fixed or names.count_known(row.cells)):
             _check_guess(row, above)
-        self.notices = ["the lines above its header were left out."] if above else []
+        self.notices = (
+            [f"line {row.line} is its header, and what is above was left out."] if above else []
+        )
 
         named = [at for at, cell in enumerate(row.cells) if cell.strip()]
         try:

@@ -13,7 +13,7 @@ from forebay.ingest import json_values
 from forebay.ingest.encodings import find_encoding
 from forebay.ingest.names import Names
 from forebay.ingest.options import FileOptions
-from forebay.ingest.reader import BadRow, Chunk, Place, Reader
+from forebay.ingest.reader import BadLineError, BadRow, Chunk, Place, Reader
 from forebay.ingest.source import Source
 from forebay.ingest.text import Block, read_blocks
 
@@ -36,6 +36,8 @@ class JsonLinesReader(Reader):
             yield from map(self._chunk, read_blocks(stream, self._encoding))
 
     def _chunk(self, block: Block) -> Chunk:
+        if block.line == 1 and block.text.lstrip().startswith("["):
+            raise BadLineError(1, f"this is a JSON array. {_ADVICE} `jq -c '.[]'` does that.")
         rows, places, unreadable = [], [], []
         for number, line in enumerate(block.lines(), block.line):
             if text := line.rstrip():
@@ -61,10 +63,7 @@ class JsonLinesReader(Reader):
         if _SURROGATE.search(line) and _has_half_a_character(members):
             raise InvalidError("a string holds half of a \\u pair. Complete it or remove it.")
         pairs = zip(self._match(tuple(members)), members.values(), strict=True)
-        row = {name: value for name, value in pairs if name is not None}
-        if not row:
-            raise InvalidError("this object names no column. Remove it.")
-        return row
+        return {name: value for name, value in pairs if name is not None}
 
 
 def _has_half_a_character(members: dict[str, Any]) -> bool:

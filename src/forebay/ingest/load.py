@@ -1,7 +1,6 @@
 """Writes one file to a table as one commit, which also records that the table has had it."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -12,13 +11,12 @@ from forebay.ingest.convert import Batch, Converter
 from forebay.ingest.formats import open_reader
 from forebay.ingest.names import Names
 from forebay.ingest.options import FileOptions
-from forebay.ingest.reader import BadLineError, Chunk, Reader, texts_of
+from forebay.ingest.reader import BadLineError, Chunk, Reader
 from forebay.ingest.rejects import Rejects
+from forebay.ingest.remarks import Remarks
 from forebay.ingest.source import Source
 from forebay.ingest.spelling import Spelling, SurveyNeeded
 from forebay.table.inputs import Bookmark
-
-_TOTAL = re.compile(r"(?i)\s*((grand |sub)?totals?|sum|summe|gesamt)\s*:?\s*")
 
 
 class Target(Protocol):
@@ -86,7 +84,7 @@ class Loader:
     def _batches(
         self, name: str, chunks: Iterator[Chunk], converter: Converter, loaded: Loaded
     ) -> Iterator[Batch]:
-        notices: Sequence[str] = ()
+        remarks = Remarks(converter.table)
         for chunk in chunks:
             batch, bad_rows = converter.convert(chunk)
             if bad_rows and not self.rejects:
@@ -96,17 +94,9 @@ class Loader:
                 self.rejects.add(name, bad_rows)
                 loaded.rejected += len(bad_rows)
             if len(batch):
-                notices = _totals_notice(batch)
+                remarks.see(batch)
                 yield batch
-        loaded.notices += notices
-
-
-def _totals_notice(batch: Batch) -> list[str]:
-    last = batch[-1] if isinstance(batch, list) else {"": texts_of(batch.column(0))[-1].as_py()}
-    label = next(iter(last.values()))
-    if isinstance(label, str) and _TOTAL.fullmatch(label):
-        return [f"its last row, {label!r}, looks like a row of totals, and was loaded as data."]
-    return []
+        loaded.notices += remarks.notices()
 
 
 @contextmanager

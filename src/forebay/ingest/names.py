@@ -36,6 +36,11 @@ class Names:
     def is_fixed(self) -> bool:
         return self._table is not None
 
+    def is_required(self, column: str) -> bool:
+        if self._table and column in self._table.schema.names:
+            return not self._table.column(column).type.nullable
+        return False
+
     def count_known(self, cells: Sequence[str]) -> int:
         """How much a row looks like the header."""
         return len(set(map(_folded, cells)).intersection(self._expected))
@@ -43,6 +48,8 @@ class Names:
     def match(self, names: Sequence[str]) -> list[str | None]:
         """The column that each name means, or None if it is ignored."""
         columns = [self._column(name) for name in names]
+        if not any(columns):
+            raise InvalidError("this names no column to load. Name at least one.")
         seen = set()
         for column in filter(None, columns):
             if column in seen:

@@ -112,7 +112,9 @@ class Spelling:
 
     def _read(self, texts: pa.Array, column: Field, convention: Convention) -> pa.Array:
         choices = self._choices(convention, column)
-        if len(choices) == 1:
+        # One mistyped comma must not turn a clean file's fractions into thousands.
+        against_points = convention is _DECIMAL and self._expects_points and choices == {","}
+        if len(choices) == 1 and (self._flags[convention] or not against_points):
             return convention.read(texts, *choices)
         first, second = convention.readings(texts)
         differ = pc.not_equal(first, second).fill_null(False)
@@ -124,6 +126,8 @@ class Spelling:
             if column.type.root in types.INTEGERS:
                 return first
             differ = pc.and_(differ, pc.match_substring(texts, ",").fill_null(False))
+        if against_points:
+            differ = pc.and_(differ, pc.match_substring(texts, ".").fill_null(False))
         if differ.true_count:
             row = pc.index(differ, True).as_py()
             one, other = (f"{convention.flag} {choice}" for choice in convention.choices)
@@ -132,4 +136,4 @@ class Spelling:
                 f"column '{column.name}' holds {texts[row].as_py()!r}, which is ambiguous. Give "
                 f"`{one}` if it means {first[row]}, or `{other}` if it means {second[row]}.",
             )
-        return pc.coalesce(first, second)
+        return pc.coalesce(second, first) if against_points else pc.coalesce(first, second)

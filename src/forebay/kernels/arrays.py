@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from forebay.kernels import Flags
 from forebay.kernels.changes import DELETE
 
 Kinds: TypeAlias = NDArray[np.int8]
@@ -18,6 +19,11 @@ def from_numpy(values: np.ndarray) -> pa.Array:
     """Integers, without a copy."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def as_mask(flags: Flags) -> pa.Array:
+    bits = pa.py_buffer(np.packbits(flags, bitorder="little"))
+    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, bits])
 
 
 def to_numpy(array: pa.Array, dtype: type[np.integer]) -> np.ndarray:

@@ -208,7 +208,9 @@ cdef inline bint replaces(
         return in_order
     cdef bint offered = is_valid(node, new), stored = is_valid(node, held)
     if rule == _MAX or rule == _MIN:
-        return offered and (not stored or compare(node, new, held) == (1 if rule == _MAX else -1))
+        return offered and (
+            not stored or compare(node, new, node, held) == (1 if rule == _MAX else -1)
+        )
     # A late record stands in front of the stored value, which swaps "first" and "last".
     return offered & ((not stored) | (in_order == (rule == _LAST_NON_NULL)))
 
@@ -222,7 +224,7 @@ cdef inline bint not_older(
         node = batch + nodes[column]
         if is_valid(node, new) != is_valid(node, held):
             return is_valid(node, new)
-        order = compare(node, new, held) if is_valid(node, new) else 0
+        order = compare(node, new, node, held) if is_valid(node, new) else 0
         if order:
             return (order < 0) == descending
     return True

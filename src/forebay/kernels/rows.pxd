@@ -118,21 +118,21 @@ cdef inline int64_t float_rank(double value) noexcept nogil:
     return bits ^ <int64_t>(<uint64_t>(bits >> 63) >> 1)
 
 
-cdef inline int compare(const Node* node, int64_t a, int64_t b) noexcept nogil:
-    """The sign of a - b, for two scalars that are not NULL."""
+cdef inline int compare(const Node* left, int64_t a, const Node* right, int64_t b) noexcept nogil:
+    """The sign of a - b, for two scalars of one type that are not NULL."""
     cdef int128 x, y
-    cdef Value left, right
+    cdef Value first, second
     cdef int order
-    if node.layout == INTEGER:
-        x, y = integer_at(node, a), integer_at(node, b)
-    elif node.layout == FLOAT:
-        x, y = float_rank(float_at(node, a)), float_rank(float_at(node, b))
-    elif node.layout == DECIMAL:
-        x, y = decimal_at(node, a), decimal_at(node, b)
+    if left.layout == INTEGER:
+        x, y = integer_at(left, a), integer_at(right, b)
+    elif left.layout == FLOAT:
+        x, y = float_rank(float_at(left, a)), float_rank(float_at(right, b))
+    elif left.layout == DECIMAL:
+        x, y = decimal_at(left, a), decimal_at(right, b)
     else:
-        left, right = value_at(node, a), value_at(node, b)
-        order = memcmp(left.start, right.start, min(left.size, right.size))
-        x, y = order if order else left.size - right.size, 0
+        first, second = value_at(left, a), value_at(right, b)
+        order = memcmp(first.start, second.start, min(first.size, second.size))
+        x, y = order if order else first.size - second.size, 0
     return (x > y) - (x < y)
 
 

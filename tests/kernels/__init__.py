@@ -1,0 +1,1 @@
+"""Each Cython kernel against plain Python, on seeded random input."""

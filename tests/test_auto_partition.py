@@ -3,29 +3,13 @@
 from datetime import date
 
 import pytest
-from support import Clock, connect, run_due
-from test_lake import FlakyLake, lake_is_down
+from flaky_lake import lake_is_down
+from support import connect, run_due
 
 import forebay
 
 DAY = 86_400
 KEY = ", PRIMARY KEY (day, k) NOT ENFORCED"
-
-
-@pytest.fixture
-def clock():
-    return Clock()
-
-
-@pytest.fixture
-def files():
-    return FlakyLake()
-
-
-@pytest.fixture
-def db(tmp_path, clock, files):
-    with connect(tmp_path, tiny=True, clock=clock, files=files) as db:
-        yield db
 
 
 @pytest.fixture(params=[KEY, ""], ids=["keyed", "log"])

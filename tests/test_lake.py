@@ -6,43 +6,13 @@ import time
 from pathlib import Path
 
 import pytest
-from support import Clock, connect, run_due
+from flaky_lake import lake_is_down
+from model import column_types as types
+from support import connect, run_due
 
 import forebay
-from forebay.fs import Files
 
 HOUR = 3600
-
-
-class FlakyLake(Files):
-    """Calls `hook(path)` after each file that is put into the lake."""
-
-    hook = staticmethod(lambda path: None)
-
-    def put(self, path, pieces, *, exclusive=False):
-        super().put(path, pieces, exclusive=exclusive)
-        if "lake" in path.parts[-7:]:
-            self.hook(path)
-
-
-def lake_is_down(path):
-    raise OSError("the lake is down")
-
-
-@pytest.fixture
-def clock():
-    return Clock()
-
-
-@pytest.fixture
-def files():
-    return FlakyLake()
-
-
-@pytest.fixture
-def db(tmp_path, clock, files):
-    with connect(tmp_path, tiny=True, clock=clock, files=files) as db:
-        yield db
 
 
 @pytest.fixture(params=["PRIMARY KEY NOT ENFORCED", ""], ids=["keyed", "log"])
@@ -218,6 +188,25 @@ def test_compaction_and_lost_hidden_positions_change_no_answer(create, db, tmp_p
     db.sql("CALL sys.compact('t')")
     assert db.sql("SELECT SUM(record_count) FROM t$lake$files").fetchall() == [(len(model),)]
     assert select(db, "t$lake") == sorted(model.items())
+
+
+@pytest.mark.parametrize(
+    "type_",
+    [type_ for type_ in types.SCALARS if type_.sql not in ("TIMESTAMP(9)", "TIMESTAMP_LTZ(9)")],
+    ids=lambda type_: type_.sql,
+)
+def test_a_change_hides_the_lake_row_of_just_its_key(db, lake_format, type_):
+    db.sql(f"""CREATE TABLE t (a {type_.sql}, k INT, v INT, PRIMARY KEY (a, k) NOT ENFORCED)
+        WITH ('table.datalake.enabled' = 'true', 'table.datalake.format' = '{lake_format}')""")
+    table, keys = db.table("t"), [{"a": a, "k": k} for a in type_.pool for k in (1, -1)]
+    table.write([key | {"v": 0} for key in keys])
+    table.tier()
+    changed = keys[::-3]
+    table.write([key | {"v": 1} for key in changed])
+    totals = [(len(keys), len(changed))]
+    assert db.sql("SELECT COUNT(*), SUM(v) FROM t").fetchall() == totals
+    table.tier()
+    assert db.sql("SELECT COUNT(*), SUM(v) FROM t$lake").fetchall() == totals
 
 
 def test_files_level_off_on_a_fixed_set_of_keys(create, tmp_path, clock):

@@ -102,6 +102,10 @@ class Files:
         with pa.memory_map(str(path)) as mapped:
             return mapped.read_buffer()
 
+    def stream(self, path: Path) -> pa.NativeFile:
+        """For reading parts of a file. `map` would have the system fetch all of it."""
+        return pa.OSFile(str(path))
+
     def names(self, folder: Path) -> list[str]:
         try:
             return sorted(os.listdir(folder))

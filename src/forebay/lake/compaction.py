@@ -6,10 +6,9 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from forebay.catalog.order import sort_order
 from forebay.lake.draft import Draft
 from forebay.lake.format import LakeFile, by_bucket
-from forebay.lake.hidden import is_tombstone, key_layout, unhidden
+from forebay.lake.hidden import is_tombstone, key_layout, key_order, unhidden
 from forebay.lake.parquet import file_sized
 from forebay.merge.plan import KIND
 from forebay.state import runs_to_merge
@@ -63,7 +62,7 @@ def _sort(draft: Draft, files: list[LakeFile]) -> None:
     for file in files:
         for rows in file_sized(_read(draft, [file], False), settings):
             batch = pa.concat_batches(rows.to_batches())
-            order = sort_order((batch[name], False) for name in key)
+            order = key_order(batch.select(key))
             draft.add_run(file.bucket, [batch.take(order)], file.sequence)
     draft.remove(files)
 
@@ -74,7 +73,7 @@ def _in_key_order(draft: Draft, run: list[LakeFile]) -> list[LakeFile]:
         return run
     schema = key_layout(draft.lake).schema.remove(0)
     firsts = pa.concat_batches([draft.lake.parquet.read(f.path, 0, schema)[:1] for f in run])
-    return [run[at] for at in sort_order((column, False) for column in firsts.columns)]
+    return [run[at] for at in key_order(firsts)]
 
 
 def _read(draft: Draft, run: Sequence[LakeFile], tombstones: bool) -> Iterator[pa.RecordBatch]:
@@ -98,7 +97,7 @@ def _merge_sorted(draft: Draft, runs: list[Iterator[pa.RecordBatch]]) -> Iterato
     while heads:
         batch = pa.concat_batches([head for head, _ in heads])
         keys = batch.select(layout.key)
-        order = sort_order((column, False) for column in keys.columns)
+        order = key_order(keys)
         # Rows still to come lie above the lowest of the heads' last keys.
         ends = np.cumsum([head.num_rows for head, _ in heads])
         place = np.empty_like(order)

@@ -8,25 +8,32 @@ import base64
 from array import array
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyroaring import BitMap
 
+from forebay.catalog.order import sort_order
 from forebay.errors import CorruptionError
 from forebay.fs.formats import decode_document, encode_document
-from forebay.kernels import Flags
-from forebay.kernels.arrays import all_of_kind
-from forebay.kernels.changes import DELETE, INSERT, UPDATE_BEFORE
+from forebay.kernels import Flags, Positions
+from forebay.kernels.changes import DELETE, UPDATE_BEFORE
+from forebay.kernels.parallel import together
+from forebay.kernels.rows import Rows
+from forebay.kernels.search import equal_ranges
 from forebay.lake.format import Hidden, Lake, LakeFile, Snapshot, by_bucket
 from forebay.merge.plan import KIND
-from forebay.state import Layout, Tree
+from forebay.state import Layout
 
 
 def positions(flags: Flags, start: int = 0) -> BitMap:
-    return BitMap(array("I", (np.flatnonzero(flags) + start).astype(np.uint32).tobytes()))
+    return _bitmap(np.flatnonzero(flags) + start)
+
+
+def _bitmap(rows: np.ndarray) -> BitMap:
+    return BitMap(array("I", rows.astype(np.uint32).tobytes()))
 
 
 def unhidden(hidden: BitMap | None, rows: range) -> Flags | None:
@@ -50,32 +57,52 @@ def key_layout(lake: Lake) -> Layout:
     return Layout(schema, table.trimmed_key, 0, table.seed, lake.env.settings.hash_mask)
 
 
+def key_order(keys: pa.RecordBatch) -> Positions:
+    return sort_order((column, False) for column in keys.columns)
+
+
 def supersede(
     lake: Lake, files: Iterable[LakeFile], keys: pa.RecordBatch, hidden: Hidden
 ) -> dict[str, BitMap]:
-    """The new hidden positions of those files of one bucket that have a row with one of `keys`."""
-    layout = key_layout(lake)
-    kinds = all_of_kind(INSERT, keys.num_rows)
-    newer = Tree(layout).with_rows(keys.select(layout.key).add_column(0, KIND, kinds), 0, 0)
-    leading, changed = keys[layout.key[0]], {}
+    """The new hidden positions of those files of one bucket that have a row with one of `keys`.
+
+    The keys must be in key order.
+    """
+    changed = {}
     for file in files if keys.num_rows else ():
-        found = BitMap()
-        for number, rows in enumerate(lake.parquet.row_groups(file.path)):
-            if _may_hold(lake.parquet.bounds(file.path, number, layout.key[0]), leading):
-                stored = layout.keys(lake.parquet.read(file.path, number, layout.schema.remove(0)))
-                refs = newer.locate(stored, np.arange(len(rows), dtype=np.int32))
-                found |= positions(refs.found(), rows.start)
-        if found:
+        numbers = range(len(lake.parquet.row_groups(file.path)))
+        searches = [partial(_find, lake, file, number, keys) for number in numbers]
+        if found := BitMap().union(*together(searches, file.rows)):
             changed[file.path] = found | hidden.get(file.path, BitMap())
     return changed
 
 
-def _may_hold(bounds: tuple[object, object] | None, values: pa.Array) -> bool:
-    if bounds is None:
-        return True
-    low, high = (pa.scalar(bound, values.type) for bound in bounds)
-    inside = pc.and_(pc.greater_equal(values, low), pc.less_equal(values, high))
-    return bool(pc.any(inside).as_py())
+def _find(lake: Lake, file: LakeFile, row_group: int, keys: pa.RecordBatch) -> BitMap:
+    """The positions in a file of one row group's rows that have one of the sorted keys."""
+    if bounds := lake.parquet.bounds(file.path, row_group, keys.schema.names[0]):
+        keys = _between(keys, pa.record_batch([bounds], pa.schema([keys.field(0)])))
+    if not keys.num_rows:
+        return BitMap()
+    stored = lake.parquet.read(file.path, row_group, keys.schema)
+    if file.in_key_order:
+        found = _among(stored, keys)
+    else:
+        order = key_order(stored)
+        found = order[_among(stored.take(order), keys)]
+    return _bitmap(found + lake.parquet.row_groups(file.path)[row_group].start)
+
+
+def _between(keys: pa.RecordBatch, rows: pa.RecordBatch) -> pa.RecordBatch:
+    """The sorted keys from the first of some sorted rows to the last."""
+    (start,), _ = equal_ranges(Rows(keys), Rows(rows[:1]))
+    _, (stop,) = equal_ranges(Rows(keys), Rows(rows[-1:]))
+    return keys[start:stop]
+
+
+def _among(stored: pa.RecordBatch, keys: pa.RecordBatch) -> Positions:
+    """Which of the stored keys are among `keys`. Both are sorted, and the stored ones distinct."""
+    starts, stops = equal_ranges(Rows(stored), Rows(_between(keys, stored)))
+    return starts[stops > starts]
 
 
 def rebuild(lake: Lake, snapshot: Snapshot) -> Hidden:

@@ -19,9 +19,11 @@ class ParquetFiles:
         # Files never change.
         self.footer = lru_cache(maxsize=4096)(self._footer)
         self.row_groups = lru_cache(maxsize=4096)(self._row_groups)
+        self._leaves = lru_cache(maxsize=4096)(self._leaves_of)
 
     def _footer(self, path: str) -> pq.FileMetaData:
-        return pq.read_metadata(self._store.open(path))
+        with self._store.open(path) as source:
+            return pq.read_metadata(source)
 
     def _row_groups(self, path: str) -> list[range]:
         """The row positions in each row group."""
@@ -30,6 +32,14 @@ class ParquetFiles:
             groups.append(range(start, start + footer.row_group(number).num_rows))
             start = groups[-1].stop
         return groups
+
+    def _leaves_of(self, path: str) -> dict[str, range]:
+        """The numbers of the Parquet columns that make up each field."""
+        leaves, start = {}, 0
+        for field in self.footer(path).schema.to_arrow_schema():
+            leaves[field.name] = range(start, start + _count_leaves(field.type))
+            start = leaves[field.name].stop
+        return leaves
 
     def bounds(self, path: str, row_group: int, column: str) -> tuple[Any, Any] | None:
         """A column's lowest and highest value, if the file has them and Python can hold them."""
@@ -43,21 +53,21 @@ class ParquetFiles:
 
     def read(self, path: str, row_group: int, schema: pa.Schema) -> pa.RecordBatch:
         """Columns by name. One that was added after the file was written is NULL."""
-        file = pq.ParquetFile(
-            self._store.open(path),
-            metadata=self.footer(path),
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
-        present = set(file.schema_arrow.names)
-        wanted = [field for field in schema if field.name in present]
-        # pyarrow would read the name "a.b" as a nested field, so choose the leaves by number.
-        leaves = _leaves(file.schema_arrow)
-        numbers = [number for field in wanted for number in leaves[field.name]]
-        table = file.reader.read_row_group(row_group, numbers, use_threads=False)
+        leaves = self._leaves(path)
+        wanted = [field for field in schema if field.name in leaves]
         if not wanted:
             rows = self.footer(path).row_group(row_group).num_rows
             return conform(pa.record_batch([pa.nulls(rows)], [""]), schema)
+        # pyarrow would read the name "a.b" as a nested field, so choose the leaves by number.
+        numbers = [number for field in wanted for number in leaves[field.name]]
+        with self._store.open(path) as source:
+            file = pq.ParquetFile(
+                source,
+                metadata=self.footer(path),
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            table = file.reader.read_row_group(row_group, numbers, use_threads=False)
         arrays = [_single(table[field.name]).cast(field.type) for field in wanted]
         return conform(pa.RecordBatch.from_arrays(arrays, schema=pa.schema(wanted)), schema)
 
@@ -66,15 +76,8 @@ def _single(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def _leaves(schema: pa.Schema) -> dict[str, range]:
-    def count(arrow_type: pa.DataType) -> int:
-        return sum(count(arrow_type.field(at).type) for at in range(arrow_type.num_fields)) or 1
-
-    leaves, start = {}, 0
-    for field in schema:
-        leaves[field.name] = range(start, start + count(field.type))
-        start = leaves[field.name].stop
-    return leaves
+def _count_leaves(arrow_type: pa.DataType) -> int:
+    return sum(_count_leaves(arrow_type.field(at).type) for at in range(arrow_type.num_fields)) or 1
 
 
 def file_sized(batches: Iterable[pa.RecordBatch], settings: Settings) -> Iterator[pa.Table]:

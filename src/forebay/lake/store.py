@@ -50,7 +50,7 @@ class LocalStore(Store):
         return self._files.read(self._folder / path)
 
     def open(self, path: str) -> pa.NativeFile:
-        return pa.BufferReader(self._files.map(self._folder / path))
+        return self._files.stream(self._folder / path)
 
     def put(self, path: str, data: Bytes, *, exclusive: bool = False) -> None:
         target = self._folder / path

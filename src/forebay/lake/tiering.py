@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from forebay.catalog.order import sort_order
 from forebay.catalog.values import conform
+from forebay.kernels import Positions
 from forebay.kernels.arrays import all_of_kind, kinds_of
 from forebay.kernels.changes import INSERT
 from forebay.lake.draft import Draft
 from forebay.lake.format import Bucket, LakeFile, Progress, Snapshot
-from forebay.lake.hidden import key_layout, supersede
+from forebay.lake.hidden import key_layout, key_order, supersede
 from forebay.log import START, Record
 from forebay.merge.plan import KIND
 from forebay.state.layout import last_of_each
@@ -80,19 +80,17 @@ def _write_changes(draft: Draft, changes: dict[Bucket, list[pa.RecordBatch]], st
         batch = pa.concat_batches(batches)
         draft.changelog += lake.write_changelog(bucket, batch, start)
         keys = key_layout(lake).keys(batch)
+        key_of, first = keys.group()
+        rows = _in_key_order(draft, batch, last_of_each(keys))
         # A key whose first change is an insert has no visible row in the lake.
-        first = keys.group()[1]
-        known = first[kinds_of(batch)[first] != INSERT]
+        known = rows[kinds_of(batch)[first[key_of[rows]]] != INSERT]
         old_keys = batch.select(lake.table.trimmed_key).take(known)
         draft.hidden |= supersede(lake, draft.files.get(bucket, ()), old_keys, draft.hidden)
-        _add_sorted(draft, bucket, batch, last_of_each(keys), start)
+        draft.add_run(bucket, [batch.take(rows)], start)
 
 
-def _add_sorted(
-    draft: Draft, bucket: Bucket, batch: pa.RecordBatch, rows: np.ndarray, sequence: int
-) -> None:
-    order = sort_order((batch[name].take(rows), False) for name in draft.lake.table.trimmed_key)
-    draft.add_run(bucket, [batch.take(rows[order])], sequence)
+def _in_key_order(draft: Draft, batch: pa.RecordBatch, rows: Positions) -> Positions:
+    return rows[key_order(batch.select(draft.lake.table.trimmed_key).take(rows))]
 
 
 def _copy_state(draft: Draft, view: View) -> None:
@@ -113,7 +111,7 @@ def _copy_state(draft: Draft, view: View) -> None:
             draft.changelog += draft.lake.write_changelog(
                 bucket, rows.take(part), view.position - 1
             )
-            _add_sorted(draft, bucket, rows, part, view.position - 1)
+            draft.add_run(bucket, [rows.take(_in_key_order(draft, rows, part))], view.position - 1)
         held.clear()
 
     for batch in view.scan(settings, table.schema.names):

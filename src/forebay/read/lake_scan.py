@@ -10,6 +10,7 @@ from pyroaring import BitMap
 
 from forebay.catalog.definition import Definition
 from forebay.errors import ExpiredError
+from forebay.kernels.arrays import as_mask
 from forebay.lake.format import Bucket, Hidden, Lake, LakeFile
 from forebay.lake.hidden import unhidden
 from forebay.lake.keeper import lake_errors
@@ -98,8 +99,8 @@ class LakeScanner:
     ) -> pa.RecordBatch:
         with lake_errors(self._lake), _expiry():
             batch = self._lake.parquet.read(group.path, group.number, schema)
-        if group.hidden:
-            batch = batch.filter(unhidden(hidden[group.path], group.rows))
+        if (visible := unhidden(hidden.get(group.path), group.rows)) is not None:
+            batch = batch.filter(as_mask(visible))
         for name in schema.names if keep else ():
             self._cache.put((group, name), batch[name])
         return batch

@@ -12,7 +12,7 @@ from forebay.fs import Settings
 from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import DELETE, UPDATE_AFTER
 from forebay.lake.format import Bucket, Hidden, LakeFile, Snapshot
-from forebay.lake.hidden import supersede
+from forebay.lake.hidden import key_order, supersede
 from forebay.lake.keeper import LakeKeeper
 from forebay.lake.tiering import buckets_in
 from forebay.log import LogReader
@@ -38,9 +38,10 @@ class Tail:
         replaced: dict[Bucket, list[pa.RecordBatch]] = {}
 
         def hide() -> None:
-            for bucket, keys in replaced.items():
+            for bucket, batches in replaced.items():
                 files = [file for file in self.files if file.bucket == bucket]
-                hidden.update(supersede(lake, files, pa.concat_batches(keys), hidden))
+                keys = pa.concat_batches(batches)
+                hidden.update(supersede(lake, files, keys.take(key_order(keys)), hidden))
             replaced.clear()
 
         start = self.position

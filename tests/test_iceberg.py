@@ -15,7 +15,7 @@ from model.draw_tables import UNHASHED
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.expressions import EqualTo, GreaterThan, IsNull
 from pyiceberg.table import StaticTable
-from support import Clock, connect, run_due
+from support import connect, run_due
 
 import forebay
 from forebay.fs import Files
@@ -33,11 +33,6 @@ class WatchedFiles(Files):
     def put(self, path, pieces, *, exclusive=False):
         self.hook(path)
         super().put(path, pieces, exclusive=exclusive)
-
-
-@pytest.fixture
-def clock():
-    return Clock()
 
 
 @pytest.fixture
@@ -285,6 +280,18 @@ def test_without_the_extra_create_table_names_it(tmp_path):
     arguments = tmp_path, f"CREATE TABLE t (k INT) WITH ({ICEBERG})"
     ran = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
     assert ran.stderr.strip().endswith("pip install 'forebay[iceberg]'")
+
+
+def test_reading_does_without_pyiceberg(db, tmp_path):
+    tier(create(db), [1, 2])
+    db.table("t").write([{"k": 2, "v": 5}])
+    script = (
+        "import sys, forebay; sys.modules['pyiceberg'] = None\n"
+        "print(forebay.connect(sys.argv[1], read_only=True).sql(sys.argv[2]).fetchall())"
+    )
+    arguments = tmp_path, "SELECT * FROM t ORDER BY k"
+    ran = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+    assert ran.stdout == "[(1, 0), (2, 5)]\n", ran.stderr
 
 
 def test_drop_table_takes_the_table_out_of_the_catalog(db, catalog):

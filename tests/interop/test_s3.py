@@ -14,7 +14,7 @@ from seaweed import BUCKET, KEY, SECRET, Proxy, options, seaweed
 
 import forebay
 from forebay.fs import Environment
-from forebay.lake.paimon import manifests
+from forebay.lake import avro
 from forebay.lake.s3 import S3Client, S3Store
 
 both_formats = pytest.mark.parametrize("lake_format", ["paimon", "iceberg"])
@@ -278,6 +278,6 @@ def test_an_external_path_is_the_url_of_its_object(store, port, tmp_path):
         add(db, 1, part="x" * 300)
         db.table("t").tier()
     paths = [path for path in store.walk() if "/manifest-" in path and "-list-" not in path]
-    entries = [entry for path in paths for entry in manifests.decode(store.read(path))]
+    entries = [entry for path in paths for entry in avro.decode(store.read(path))]
     objects = {f"{store.location}/{path}" for path in store.walk() if path.endswith(".parquet")}
     assert {entry["_FILE"]["_EXTERNAL_PATH"] for entry in entries} == objects != set()

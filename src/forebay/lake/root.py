@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from forebay.catalog.definition import Definition
-from forebay.errors import InvalidError
 from forebay.fs import Environment
 from forebay.lake.format import Lake
+from forebay.lake.iceberg import IcebergLake
 from forebay.lake.options import is_s3
 from forebay.lake.paimon import PaimonLake
 from forebay.lake.s3 import S3Client, S3Store
@@ -35,11 +35,4 @@ class LakeRoot:
         store = self.store(f"{table.storage.lake_format}/{table.database}.db/{table.name}")
         if table.storage.lake_format == "paimon":
             return PaimonLake(self.env, store, table)
-        try:
-            from forebay.lake.iceberg import IcebergLake
-        except ImportError as error:
-            raise InvalidError(
-                f"table '{table}' has the lake format Iceberg, which needs an extra ({error}). "
-                "Run: pip install 'forebay[iceberg]'"
-            ) from error
         return IcebergLake(self.env, store, table, self.warehouse, self.options)

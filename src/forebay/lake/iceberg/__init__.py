@@ -1,4 +1,4 @@
-"""Apache Iceberg's table format, version 2 with position deletes. It needs the `iceberg` extra."""
+"""Apache Iceberg's table format, version 2 with position deletes."""
 
 from forebay.lake.iceberg.table import IcebergLake
 

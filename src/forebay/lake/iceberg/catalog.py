@@ -21,10 +21,8 @@ from sqlalchemy.exc import ArgumentError
 from forebay.catalog.definition import Definition
 from forebay.errors import CorruptionError, Error, InvalidError, UnavailableError
 from forebay.fs import Files
+from forebay.lake.iceberg.default_catalog import DEFAULT_FILE, DEFAULT_NAME
 from forebay.lake.iceberg.io import StoreIO
-
-DEFAULT_NAME = "forebay"
-DEFAULT_FILE = "iceberg.db"
 
 _NAMING_OPTIONS = ("name", "type", "uri", "py-catalog-impl")
 _BAD_OPTIONS = (
@@ -37,7 +35,7 @@ _BAD_OPTIONS = (
 
 
 class _SqliteCatalog(SqlCatalog):
-    """The default catalog. Each query loads the table, so it parses a metadata file only once."""
+    """The default catalog. Each round loads the table, so it parses a metadata file only once."""
 
     def __init__(self, path: Path) -> None:
         uri: Any = URL.create("sqlite", database=str(path))  # as text, it would need escaping

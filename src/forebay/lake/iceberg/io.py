@@ -5,18 +5,13 @@ from typing import Any, Self
 
 from pyiceberg.io import PY_IO_IMPL, FileIO, InputFile, OutputFile
 
+from forebay.lake.iceberg import locations
 from forebay.lake.store import Store
 
 _STORE = "forebay.store"
 
 
-class ForeignFileError(FileNotFoundError):
-    """The file lies outside the table's folder."""
-
-
 class StoreIO(FileIO):
-    """Iceberg names a file by its full location, and a `Store` by its path in the folder."""
-
     @classmethod
     def of(cls, store: Store) -> Self:
         # pyiceberg makes its own instances, and hands them nothing but these properties.
@@ -28,23 +23,13 @@ class StoreIO(FileIO):
         return store
 
     def location(self, path: str) -> str:
-        return f"{self.store.location}/{path}"
+        return locations.location_of(self.store, path)
 
     def path(self, location: str) -> str:
-        """Only the folder's last two parts count: engines spell the rest in their own ways."""
-        database, table = self.store.location.split("/")[-2:]
-        _, found, path = location.rpartition(f"/{database}/{table}/")
-        if not found or ".." in path.split("/") or path.startswith("/"):
-            raise ForeignFileError(f"{location} lies outside the table's folder")
-        return path
+        return locations.path_of(self.store, location)
 
     def read(self, location: str) -> bytes:
-        try:
-            return self.store.read(self.path(location))
-        except FileNotFoundError:
-            if self.store.location in location:
-                raise
-            raise ForeignFileError(f"{location} lies outside the table's folder") from None
+        return locations.read(self.store, location)
 
     def new_input(self, location: str) -> "_File":
         return _File(self, location)

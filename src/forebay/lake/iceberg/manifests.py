@@ -1,7 +1,6 @@
-"""Reads the manifests that list a snapshot's files, and writes those of the next snapshot."""
+"""Writes the manifests of the next snapshot from those of its parent."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -18,8 +17,8 @@ from pyiceberg.manifest import (
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.snapshots import Snapshot
 
-from forebay.errors import CorruptionError
 from forebay.lake.iceberg.io import StoreIO
+from forebay.lake.iceberg.locations import decoding
 
 _MAX_MANIFESTS = 16  # of data files, and again of delete files
 
@@ -43,16 +42,6 @@ class Delta:
     removed: Sequence[DataFile]
 
 
-@contextmanager
-def _decoding(location: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError:
-        raise
-    except Exception as error:  # Avro has no checksum, so damage can show as any error
-        raise CorruptionError(f"{location} is damaged: {error}. Restore it.") from error
-
-
 class Manifests:
     def __init__(self, io: StoreIO) -> None:
         self._io = io
@@ -60,11 +49,11 @@ class Manifests:
         self._entries = lru_cache(maxsize=4 * _MAX_MANIFESTS)(self._read_entries)
 
     def _read_list(self, location: str) -> list[ManifestFile]:
-        with _decoding(location):
+        with decoding(location):
             return list(read_manifest_list(self._io.new_input(location)))
 
     def _read_entries(self, manifest: ManifestFile) -> list[ManifestEntry]:
-        with _decoding(manifest.manifest_path):
+        with decoding(manifest.manifest_path):
             return manifest.fetch_manifest_entry(self._io)
 
     def live(self, snapshot: Snapshot | None) -> list[DataFile]:

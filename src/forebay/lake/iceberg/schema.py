@@ -11,6 +11,8 @@ from pyiceberg.transforms import BucketTransform, IdentityTransform
 
 from forebay.catalog.definition import Definition
 from forebay.catalog.types import FLOATS, DataType, Field
+from forebay.lake.iceberg.listing import is_bucketed
+from forebay.lake.iceberg.parquet import stored_type
 
 _PLAIN: dict[str, iceberg.IcebergType] = {
     "BOOLEAN": iceberg.BooleanType(),
@@ -68,10 +70,6 @@ def with_columns(schema: Schema, columns: Iterable[Field], id_: int, last_field:
     return Schema(*fields, schema_id=id_, identifier_field_ids=schema.identifier_field_ids)
 
 
-def is_bucketed(table: Definition) -> bool:
-    return table.storage.buckets > 1 and bool(table.storage.bucket_key)
-
-
 def new_spec(table: Definition, schema: Schema) -> PartitionSpec:
     source = {field.name: field.field_id for field in schema.fields}
     ids = count(PARTITION_FIELD_ID_START)
@@ -83,15 +81,6 @@ def new_spec(table: Definition, schema: Schema) -> PartitionSpec:
         key, buckets = table.storage.bucket_key[0], table.storage.buckets
         fields.append(PartitionField(source[key], next(ids), BucketTransform(buckets), "__bucket"))
     return PartitionSpec(*fields)
-
-
-def stored_type(scalar: pa.DataType) -> pa.DataType:
-    """Iceberg has no integer below 32 bits, and counts time in microseconds."""
-    if pa.types.is_timestamp(scalar):
-        return pa.timestamp("us", scalar.tz)
-    if pa.types.is_time(scalar):
-        return pa.time64("us")
-    return pa.int32() if scalar in (pa.int8(), pa.int16()) else scalar
 
 
 def file_field(field: iceberg.NestedField, held: pa.DataType) -> pa.Field:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import fastavro
-import pyarrow as pa
 
 Entry: TypeAlias = dict[str, Any]
 
@@ -75,16 +74,3 @@ def encode(schema: dict[str, Any], records: Iterable[Entry]) -> bytes:
     sink = io.BytesIO()
     fastavro.writer(sink, schema, records, codec="deflate")
     return sink.getvalue()
-
-
-def _read_zstd_block(source: Any) -> io.BytesIO:
-    block = fastavro.schemaless_reader(source, "bytes")
-    return io.BytesIO(pa.CompressedInputStream(pa.BufferReader(block), "zstd").read())
-
-
-# Java Paimon compresses its manifests with zstd, for which fastavro would need another package.
-fastavro.read.BLOCK_READERS["zstandard"] = _read_zstd_block
-
-
-def decode(data: bytes) -> list[Entry]:
-    return list(fastavro.reader(io.BytesIO(data)))  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ from forebay.errors import CorruptionError, InvalidError, UnavailableError
 from forebay.fs import Environment
 from forebay.fs.formats import FORMAT_VERSION
 from forebay.kernels.changes import INSERT
-from forebay.lake import parquet
+from forebay.lake import avro, parquet
 from forebay.lake.format import Bucket, Change, Lake, LakeFile, Progress, Snapshot
 from forebay.lake.paimon import manifests
 from forebay.lake.paimon.files import DataFiles
@@ -38,7 +38,7 @@ class PaimonLake(Lake):
         self._avro = lru_cache(maxsize=256)(self._read_avro)
 
     def _read_avro(self, name: str | None) -> list[Entry]:
-        return manifests.decode(self.store.read(f"manifest/{name}")) if name else []
+        return avro.decode(self.store.read(f"manifest/{name}")) if name else []
 
     def _numbers(self, kind: str) -> list[int]:
         names = (name.removeprefix(f"{kind}-") for name in self.store.names(kind))

@@ -1,0 +1,28 @@
+"""Looks a table up in the warehouse's own catalog, which is pyiceberg's SQL catalog in SQLite."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from forebay.catalog.definition import Definition
+from forebay.errors import UnavailableError
+
+DEFAULT_NAME = "forebay"
+DEFAULT_FILE = "iceberg.db"
+
+_LOOKUP = """
+    SELECT metadata_location FROM iceberg_tables
+    WHERE catalog_name = ? AND table_namespace = ? AND table_name = ?
+"""
+
+
+def metadata_location(warehouse: Path, table: Definition) -> str | None:
+    file = warehouse / DEFAULT_FILE
+    if not file.exists():  # connecting would create it, which a reader must not do
+        return None
+    try:
+        with closing(sqlite3.connect(file)) as catalog:
+            row = catalog.execute(_LOOKUP, (DEFAULT_NAME, table.database, table.name)).fetchone()
+    except sqlite3.Error as error:
+        raise UnavailableError(f"cannot use the Iceberg catalog {file}: {error}") from error
+    return str(row[0]) if row else None

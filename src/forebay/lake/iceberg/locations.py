@@ -1,0 +1,43 @@
+"""Iceberg names a file by its full location, and a `Store` by its path in the table's folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from forebay.errors import CorruptionError
+from forebay.lake.store import Store
+
+
+class ForeignFileError(FileNotFoundError):
+    """The file lies outside the table's folder."""
+
+
+def location_of(store: Store, path: str) -> str:
+    return f"{store.location}/{path}"
+
+
+def path_of(store: Store, location: str) -> str:
+    """Only the folder's last two parts count: engines spell the rest in their own ways."""
+    database, table = store.location.split("/")[-2:]
+    _, found, path = location.rpartition(f"/{database}/{table}/")
+    if not found or ".." in path.split("/") or path.startswith("/"):
+        raise ForeignFileError(f"{location} lies outside the table's folder")
+    return path
+
+
+def read(store: Store, location: str) -> bytes:
+    try:
+        return store.read(path_of(store, location))
+    except FileNotFoundError:
+        if store.location in location:
+            raise
+        raise ForeignFileError(f"{location} lies outside the table's folder") from None
+
+
+@contextmanager
+def decoding(location: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:  # metadata has no checksum, so damage can show as any error
+        raise CorruptionError(f"{location} is damaged: {error}. Restore it.") from error

@@ -1,0 +1,86 @@
+"""Finds and reads a table's current metadata file, and tells whether the table is ours."""
+
+import gzip
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from forebay.catalog.definition import Definition
+from forebay.errors import InvalidError, UnavailableError
+from forebay.lake.iceberg.locations import ForeignFileError, decoding, location_of, read
+from forebay.lake.store import Store
+
+OWNER = "forebay.table-uuid"
+
+
+@dataclass(frozen=True)
+class Metadata:
+    file: str
+    location: str
+    properties: dict[str, str]
+    snapshots: dict[int, dict[str, Any]]
+    current_snapshot: int | None
+
+
+class MetadataFiles:
+    def __init__(self, store: Store, table: Definition, look_up: Callable[[], str | None]) -> None:
+        """`look_up` asks the catalog for the location of the current file."""
+        self._store, self._table, self._look_up = store, table, look_up
+        self._read = lru_cache(maxsize=1)(self._read_file)  # files never change
+
+    def _read_file(self, file: str) -> Metadata:
+        data = read(self._store, file)
+        with decoding(file):
+            body = json.loads(gzip.decompress(data) if file.endswith(".gz.metadata.json") else data)
+            return Metadata(
+                file,
+                body["location"],
+                body.get("properties", {}),
+                {snapshot["snapshot-id"]: snapshot for snapshot in body.get("snapshots", ())},
+                body.get("current-snapshot-id"),
+            )
+
+    def versions(self) -> dict[str, int]:
+        """The paths of the metadata files in the folder, and their versions."""
+        names = (name for name in self._store.names("metadata") if name.endswith(".metadata.json"))
+        versions = {name: name.partition("-")[0] for name in names}
+        return {f"metadata/{n}": int(v) if v.isdigit() else 0 for n, v in versions.items()}
+
+    def _catalogued(self) -> Metadata | None:
+        file = self._look_up()
+        return self._read(file) if file else None
+
+    def _uncatalogued(self) -> Metadata | None:
+        """The table that the folder holds, for when the catalog knows none."""
+        if not (versions := self.versions()):
+            return None
+        return self._read(location_of(self._store, max(versions, key=versions.__getitem__)))
+
+    def _is_ours(self, metadata: Metadata) -> bool:
+        return metadata.properties.get(OWNER) == self._table.uuid
+
+    def are_ours(self) -> bool:
+        try:
+            metadata = self._catalogued() or self._uncatalogued()
+        except ForeignFileError:
+            return False
+        return metadata is None or self._is_ours(metadata)
+
+    def current(self) -> Metadata | None:
+        """None until the table has been created."""
+        current = self._catalogued()
+        found = current or self._uncatalogued()
+        if found and not self._is_ours(found):
+            raise InvalidError(
+                f"another Iceberg table has taken the place of '{self._table}' at "
+                f"{found.location}. Move it away, or choose another table name."
+            )
+        if not current and found and found.snapshots and not (current := self._catalogued()):
+            raise UnavailableError(
+                f"the Iceberg catalog does not list table '{self._table}'. Connect with the "
+                f"`lake_options` that it was created with, or register {self._store.location} "
+                "again."
+            )
+        return current

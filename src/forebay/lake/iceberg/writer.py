@@ -1,0 +1,188 @@
+"""Changes an Iceberg table, through pyiceberg."""
+
+# pyiceberg's models take Python names as well as Iceberg's hyphenated ones; mypy sees only those.
+# mypy: disable-error-code="call-arg"
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import pyarrow as pa
+from pyiceberg.manifest import DataFile, DataFileContent
+from pyiceberg.schema import Schema
+from pyiceberg.table import Table, update
+from pyiceberg.table import snapshots as iceberg
+from pyiceberg.table.metadata import TableMetadata
+from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRefType
+
+from forebay.errors import UnavailableError
+from forebay.lake.format import Bucket, Change, Lake, LakeFile, Snapshot
+from forebay.lake.iceberg import history, schema
+from forebay.lake.iceberg.catalog import CatalogEntry
+from forebay.lake.iceberg.files import DataFiles, target_of
+from forebay.lake.iceberg.io import StoreIO
+from forebay.lake.iceberg.listing import Listing
+from forebay.lake.iceberg.manifests import Delta, Manifests
+from forebay.lake.iceberg.metadata import OWNER, MetadataFiles
+from forebay.lake.iceberg.summary import summarize
+
+_PROPERTIES = {
+    "format-version": "2",
+    "write.metadata.delete-after-commit.enabled": "true",
+    "write.metadata.previous-versions-max": "20",
+}
+
+
+class Writer:
+    def __init__(
+        self,
+        lake: Lake,
+        metadata: MetadataFiles,
+        listing: Listing,
+        warehouse: Path,
+        options: Mapping[str, str],
+    ) -> None:
+        self._lake, self._store, self._table = lake, lake.store, lake.table
+        self._metadata, self._io = metadata, StoreIO.of(lake.store)
+        self.catalog = CatalogEntry(lake.table, self._io, lake.env.files, warehouse, options)
+        self._manifests = Manifests(self._io)
+        self._data_files = DataFiles(lake, listing, self._io)
+        self._schema = Schema()  # with the catalog's field ids, once `prepare` has run
+
+    def _load(self) -> Table | None:
+        """None until the table has been created. Another table in its place is an error."""
+        return self.catalog.load() if self._metadata.current() else None
+
+    def _current(self) -> Table:
+        if table := self._load():
+            return table
+        raise UnavailableError(f"the Iceberg table of '{self._table}' has just been dropped.")
+
+    def prepare(self) -> None:
+        table = self._load() or self._create()
+        metadata, current = table.metadata, table.schema()
+        updates: list[update.TableUpdate] = []
+        present = {field.name for field in current.fields}
+        if missing := [column for column in self._table.columns if column.name not in present]:
+            id_ = max(each.schema_id for each in metadata.schemas) + 1
+            wider = schema.with_columns(current, missing, id_, metadata.last_column_id)
+            updates += [update.AddSchemaUpdate(schema=wider)]
+            updates += [update.SetCurrentSchemaUpdate(schema_id=-1)]
+        if metadata.location != self._store.location:  # the warehouse has been moved
+            updates += [update.SetLocationUpdate(location=self._store.location)]
+        if updates:
+            same_schema = update.AssertCurrentSchemaId(current_schema_id=current.schema_id)
+            self.catalog.commit(table, updates, same_schema)
+            table = self._current()
+        self._schema = table.schema()
+
+    def _create(self) -> Table:
+        fields = schema.new_schema(self._table)
+        properties = {**_PROPERTIES, OWNER: self._table.uuid}
+        if self._table.comment:
+            properties["comment"] = self._table.comment
+        return self.catalog.create(fields, schema.new_spec(self._table, fields), properties)
+
+    def write(
+        self, bucket: Bucket, batches: Iterable[pa.RecordBatch], sequence: int
+    ) -> list[LakeFile]:
+        return list(self._data_files.write(self._schema, bucket, batches, sequence))
+
+    def _delta(self, inherited: list[DataFile], change: Change) -> Delta:
+        gone = {file.path for file in change.removed}
+        data = [file for file in inherited if file.content == DataFileContent.DATA]
+        added = [file.entry for file in change.added]
+        removed = [file for file in data if self._io.path(file.file_path) in gone]
+        live = {*data, *added}.difference(removed)
+        pairs = ((file, change.hidden.get(self._io.path(file.file_path))) for file in live)
+        lacking = {file.file_path: (file, positions) for file, positions in pairs if positions}
+        for deletes in (file for file in inherited if file.content != DataFileContent.DATA):
+            target = target_of(deletes)
+            # A file's hidden positions only grow, so the same number means the same positions.
+            if target in lacking and len(lacking[target][1]) == deletes.record_count:
+                del lacking[target]
+            else:
+                removed.append(deletes)
+        added += [self._data_files.write_deletes(*lacking[target]) for target in sorted(lacking)]
+        return Delta(added, removed)
+
+    def commit(self, parent: Snapshot | None, change: Change) -> Snapshot:
+        previous = _model(parent) if parent else None
+        inherited = self._manifests.live(previous)
+        delta, table = self._delta(inherited, change), self._current()
+        live = {*inherited, *delta.added}.difference(delta.removed)
+        number = table.metadata.next_sequence_number()
+        note = history.progress_note(change, number)
+        snapshot = iceberg.Snapshot(
+            snapshot_id=number,
+            parent_snapshot_id=parent.id if parent else None,
+            sequence_number=number,
+            timestamp_ms=max(self._lake.env.now(), parent.time if parent else 0),
+            manifest_list=self._io.location(f"metadata/snap-{change.token}.avro"),
+            summary=summarize(change, delta, list(live), note),
+            schema_id=table.metadata.current_schema_id,
+        )
+        self._manifests.write(table.metadata, previous, snapshot, delta)
+        branch = SnapshotRefType.BRANCH
+        updates = (
+            update.AddSnapshotUpdate(snapshot=snapshot),
+            update.SetSnapshotRefUpdate(ref_name=MAIN_BRANCH, type=branch, snapshot_id=number),
+            update.SetPropertiesUpdate(updates={history.PROGRESS: note}),
+        )
+        unmoved = update.AssertRefSnapshotId(
+            ref=MAIN_BRANCH, snapshot_id=snapshot.parent_snapshot_id
+        )
+        self.catalog.commit(table, updates, unmoved)
+        return history.describe(json.loads(snapshot.model_dump_json()), note)
+
+    def expire(self, oldest_kept: Snapshot) -> None:
+        """Snapshots that another engine has tagged, or put on a branch, stay with their files."""
+        table = self._current()
+        metadata, kept = table.metadata, _model(oldest_kept)
+        named = {ref.snapshot_id for ref in metadata.refs.values()}
+        older = _ancestors(metadata, kept.parent_snapshot_id)
+        gone = {s.snapshot_id: s for s in older if s.snapshot_id not in named}
+        if not gone:
+            return
+        # A file that a newer snapshot shares with an expired one is in the oldest kept one too.
+        line = {s.snapshot_id for s in _ancestors(metadata, metadata.current_snapshot_id)}
+        aside = [
+            s for s in metadata.snapshots if s.snapshot_id in named or s.snapshot_id not in line
+        ]
+        unneeded = self._manifests.needs(gone.values())
+        unneeded -= self._manifests.needs([kept, *aside])
+        unmoved = (
+            update.AssertRefSnapshotId(ref=name, snapshot_id=ref.snapshot_id)
+            for name, ref in metadata.refs.items()
+        )
+        self.catalog.commit(
+            table, [update.RemoveSnapshotsUpdate(snapshot_ids=list(gone))], *unmoved
+        )
+        for path in unneeded:
+            self._store.remove(path)
+
+    def remove_orphans(self, before: int) -> None:
+        table = self._current()
+        needed = self._manifests.needs(table.metadata.snapshots)
+        for path in self._store.walk():
+            written = self._lake.written_at(path)
+            if written is not None and written < before and path not in needed:
+                self._store.remove(path)
+        # A metadata file's name tells no time, but one below the catalog's can never be committed.
+        logged = [table.metadata_location, *(e.metadata_file for e in table.metadata.metadata_log)]
+        needed, versions = set(map(self._io.path, logged)), self._metadata.versions()
+        for path, version in versions.items():
+            if path not in needed and version < versions.get(self._io.path(logged[0]), 0):
+                self._store.remove(path)
+
+
+def _model(snapshot: Snapshot) -> iceberg.Snapshot:
+    return iceberg.Snapshot.model_validate(snapshot.entry)
+
+
+def _ancestors(metadata: TableMetadata, id_: int | None) -> Iterator[iceberg.Snapshot]:
+    """A snapshot and those that it descends from, newest first."""
+    by_id = {snapshot.snapshot_id: snapshot for snapshot in metadata.snapshots}
+    while id_ is not None and (snapshot := by_id.pop(id_, None)):
+        yield snapshot
+        id_ = snapshot.parent_snapshot_id

@@ -6,13 +6,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import engines, latency, load, read, report, upkeep, write
+from benchmarks import engines, latency, load, read, report, scale, upkeep, write
 from benchmarks.answers import WrongAnswerError
 from benchmarks.runner import Run
 
 SUITES = {
     suite.__name__.removeprefix("benchmarks."): suite
-    for suite in (write, engines, read, load, latency, upkeep)
+    for suite in (write, engines, read, load, latency, scale, upkeep)
 }
 
 

@@ -91,7 +91,6 @@ class Guess:
             else:
                 self._see_texts(cells)
             return
-        self._see_texts(texts_of(cells))
         self._see_nested([cell for cell in cells if isinstance(cell, list | dict)])
         if exact := [str(cell) for cell in cells if type(cell) in (int, float, Exact)]:
             self._has_values = self._has_sure_number = True
@@ -101,6 +100,7 @@ class Guess:
         if any(isinstance(cell, bool) for cell in cells):
             self._has_values, self._marks = True, {}
             self._kinds &= {"BOOLEAN"}
+        self._see_texts(texts_of(cells))
 
     @property
     def marks(self) -> set[str]:
@@ -153,8 +153,9 @@ class Guess:
             self._has_sure_number |= bool(doubtful.false_count)
         if not pc.all(pc.is_in(pc.ascii_lower(texts), pa.array(["true", "false"]))).as_py():
             self._kinds.discard("BOOLEAN")
-        if self._kinds - {"BOOLEAN"}:
-            self._see_times(texts)
+        for some in (texts[:1], texts):  # the first tends to settle it, and reading times is slow
+            if self._kinds - {"BOOLEAN"}:
+                self._see_times(some)
 
     def _see_numbers(self, plain: pa.Array, mark: str) -> None:
         if plain.null_count or _any_match(plain, _LEADING_ZERO):

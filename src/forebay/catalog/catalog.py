@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from forebay.catalog.definition import Definition
 from forebay.catalog.job import Job
+from forebay.catalog.limits import MAX_NAME_BYTES
 from forebay.errors import InvalidError, NotFoundError, did_you_mean
 
 
@@ -110,8 +111,8 @@ class Catalog:
 
 def check_name(name: str, kind: str) -> None:
     """The name must be safe as a folder, in a URL, and before a `$` suffix."""
-    if not re.fullmatch(r"[\w-]+( [\w-]+)*", name) or len(name.encode()) > 200:
+    if not re.fullmatch(r"[\w-]+( [\w-]+)*", name) or len(name.encode()) > MAX_NAME_BYTES:
         raise InvalidError(
-            f"{name!r} is not a {kind} name. Use up to 200 bytes of letters, digits, '_', '-' "
-            "and single spaces."
+            f"{name!r} is not a {kind} name. Use up to {MAX_NAME_BYTES} bytes of letters, digits, "
+            "'_', '-' and single spaces."
         )

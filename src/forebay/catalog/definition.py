@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from forebay.catalog import types
 from forebay.catalog.auto_partition import AutoPartition, read_auto_partition
+from forebay.catalog.limits import MAX_BUCKETS, MAX_COLUMNS, MAX_KEY_COLUMNS
 from forebay.catalog.options import PAIMON_MERGE, Options
 from forebay.catalog.types import Field
 from forebay.errors import InvalidError, NotFoundError, did_you_mean
@@ -17,9 +18,6 @@ CHANGE_TYPE = "_change_type"
 LOG_OFFSET = "_log_offset"
 COMMIT_TIMESTAMP = "_commit_timestamp"
 
-MAX_COLUMNS = 4096
-MAX_KEY_COLUMNS = 32
-MAX_BUCKETS = 4096
 LAKE_FORMATS = ("paimon", "iceberg")
 
 _RESERVED = {CHANGE_TYPE, LOG_OFFSET, COMMIT_TIMESTAMP, "__bucket", "__offset", "__timestamp"}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from forebay.catalog import options, types
 from forebay.catalog.definition import Definition
+from forebay.catalog.limits import MAX_TYPE_NESTING
 from forebay.catalog.types import DataType, Field
 from forebay.errors import InvalidError
 from forebay.sql.session import Session
@@ -19,13 +20,14 @@ _SYNONYMS = {
     "VARBINARY": "BYTES",
 }
 _ROOTS = sorted(types.SCALARS | types.NESTED | _SYNONYMS.keys())
-_MAX_NESTING = 16
 
 
 def data_type(words: Words, depth: int = 0) -> DataType:
     spelled = next((root for root in _ROOTS if words.accept(root)), None)
-    if spelled is None or depth > _MAX_NESTING:
-        words.refuse("a data type" if spelled is None else "less nesting", _ROOTS)
+    if spelled is None:
+        words.refuse("a data type", _ROOTS)
+    if depth > MAX_TYPE_NESTING:
+        raise InvalidError(f"a type may nest at most {MAX_TYPE_NESTING} levels deep. Flatten it.")
     root = _SYNONYMS.get(spelled, spelled)
     if root in types.NESTED:
         result = DataType(root, fields=_parts(words, root, depth + 1))

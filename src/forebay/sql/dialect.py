@@ -11,6 +11,7 @@ from sqlglot.errors import ParseError, TokenError
 from sqlglot.tokenizer_core import Token, TokenType
 from sqlglot.tokens import Tokenizer
 
+from forebay.catalog.limits import MAX_SQL_CHARACTERS, MAX_SQL_NESTING
 from forebay.errors import InvalidError
 from forebay.sql.duck_generator import to_duckdb
 from forebay.sql.flink_parser import FlinkParser, syntax_error, table_options
@@ -47,6 +48,10 @@ _STATEMENT_STARTS = {
 }
 _ITEM_STARTS = {TokenType.COMMA, TokenType.L_PAREN, TokenType.L_BRACKET, TokenType.SELECT}
 _LIST_ENDS = {TokenType.R_PAREN, TokenType.R_BRACKET, TokenType.FROM, TokenType.WHERE}
+_BRACKETS = {
+    **dict.fromkeys((TokenType.L_PAREN, TokenType.L_BRACKET, TokenType.L_BRACE), 1),
+    **dict.fromkeys((TokenType.R_PAREN, TokenType.R_BRACKET, TokenType.R_BRACE), -1),
+}
 _NEVER_LAST = {
     TokenType.COMMA,
     TokenType.SEMICOLON,
@@ -86,6 +91,11 @@ class Flink(Dialect):
 
 def tokenize(text: str) -> list[Token]:
     """Return the tokens of any statement. A few keywords, like PRIMARY KEY, span two words."""
+    if len(text) > MAX_SQL_CHARACTERS:
+        raise InvalidError(
+            f"the statement has {len(text):,} characters, and the limit is {MAX_SQL_CHARACTERS:,}. "
+            "Split it up, or pass large values as parameters."
+        )
     try:
         return Flink().tokenize(text)
     except TokenError as error:
@@ -146,14 +156,17 @@ def _code_pieces(text: str) -> Iterator[re.Match[str]]:
 
 def _parse_tokens(text: str, tokens: list[Token], into: type[exp.Expr] | None) -> exp.Expr | None:
     _refuse_stray_separators(text, tokens)
+    _refuse_deep_nesting(text, tokens)
     placeholders = (token for token in tokens if token.token_type == TokenType.PLACEHOLDER)
     for number, token in enumerate(placeholders, 1):
         token.text = str(number)
-    parser = Flink().parser()
+    parser = FlinkParser(dialect=Flink())
     try:
         return (parser.parse_into(into, tokens, text) if into else parser.parse(tokens, text))[0]
     except ParseError as error:
         raise _explain(text, tokens, error) from None
+    except ValueError:  # of sqlglot's builders, which take an empty name for a caller's mistake
+        parser.refuse("unexpected text before this")
 
 
 def _refuse_stray_separators(text: str, tokens: list[Token]) -> None:
@@ -168,6 +181,15 @@ def _refuse_stray_separators(text: str, tokens: list[Token]) -> None:
             raise syntax_error(text, following.start, "only one statement can run at a time")
     if tokens[-1].token_type in _NEVER_LAST:
         raise syntax_error(text, tokens[-1].start, "the text cannot end with this")
+
+
+def _refuse_deep_nesting(text: str, tokens: list[Token]) -> None:
+    depth = 0
+    for token in tokens:
+        depth += _BRACKETS.get(token.token_type, 0)
+        if depth > MAX_SQL_NESTING:
+            problem = f"brackets are nested too deeply; the limit is {MAX_SQL_NESTING} levels"
+            raise syntax_error(text, token.start, problem)
 
 
 def _explain(text: str, tokens: list[Token], error: ParseError) -> InvalidError:

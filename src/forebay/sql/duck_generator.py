@@ -7,6 +7,7 @@ from sqlglot import exp
 from sqlglot.errors import ErrorLevel, SqlglotError
 from sqlglot.generators.duckdb import DuckDBGenerator
 
+from forebay.catalog.limits import MAX_SQL_CHARACTERS
 from forebay.errors import InvalidError
 from forebay.sql.casts import translate_cast, type_name
 from forebay.sql.flink_parser import WRITTEN_AS
@@ -115,6 +116,8 @@ class _Generator(DuckDBGenerator):
 
     def operand(self, node: exp.Expr) -> str:
         sql = self.sql(node)
+        if len(sql) > 4 * MAX_SQL_CHARACTERS:  # a template that repeats it doubles it at each level
+            raise InvalidError("The query is nested too deeply. Split it up.")
         return sql if isinstance(node, _OPERANDS) else f"({sql})"
 
     def call(self, name: str, arguments: list[exp.Expr]) -> Call:

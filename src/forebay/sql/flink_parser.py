@@ -26,6 +26,7 @@ _OPTION = rf"{_STRING}\s*=\s*{_STRING}"
 _OPTIONS_HINT = rf"/\*\+\s*OPTIONS\s*\(\s*{_OPTION}(\s*,\s*{_OPTION})*\s*\)\s*\*/"
 _CLOCKS = ("CURRENT_DATE", "CURRENT_TIME", "CURRENT_TIMESTAMP", "LOCALTIME", "LOCALTIMESTAMP")
 _GROUP_WINDOWS = ("TUMBLE", "HOP", "CUMULATE", "SESSION")
+_SIZES = (TokenType.NUMBER, TokenType.COMMA)
 _TIME_TYPES = (exp.DType.TIME, exp.DType.TIMESTAMP, exp.DType.TIMESTAMPLTZ)
 
 
@@ -229,10 +230,20 @@ class FlinkParser(Parser):
 
     def _parse_types(self, check_func: bool = False, *args: Any, **kwargs: Any) -> exp.Expr | None:
         if check_func:  # This may be a value, where ROW(...) is a constructor.
-            return super()._parse_types(check_func, *args, **kwargs)
+            return None if self._sees_arguments() else super()._parse_types(True, *args, **kwargs)
         if self._curr.token_type == TokenType.ROW:
             self._curr.token_type = TokenType.STRUCT
         return super()._parse_types(check_func, *args, **kwargs)
+
+    def _sees_arguments(self) -> bool:
+        """Whether the next word is followed by brackets that hold more than a type's size.
+
+        sqlglot would read them as a type's and then as a value's, doubling the work at each level.
+        """
+        if self._next.token_type != TokenType.L_PAREN:
+            return self._next.token_type == TokenType.L_BRACKET
+        inside = (token.token_type for token in self._tokens[self._index + 2 : self._index + 6])
+        return next((kind for kind in inside if kind not in _SIZES), None) != TokenType.R_PAREN
 
     def _parse_struct_types(self, type_required: bool = False) -> exp.Expr | None:
         name = self._parse_id_var()

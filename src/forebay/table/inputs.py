@@ -17,6 +17,7 @@ from forebay.kernels import Flags
 from forebay.merge import Plan, Records, admit
 from forebay.merge.records import parse_kinds
 from forebay.table.routing import group
+from forebay.table.sizes import check_key, check_rows
 from forebay.table.slices import slices
 from forebay.table.view import View
 from forebay.table.writer import TableWriter
@@ -58,7 +59,9 @@ def write(
             try:
                 convert = _from_dicts if isinstance(piece, list) else _from_arrow
                 records = _assemble(plan, *convert(plan.table, piece, zone), len(piece), source)
-                transaction.write(admit(plan, records))
+                records = admit(plan, records)
+                check_rows(plan.table, records)
+                transaction.write(records)
             except BadValueError as error:
                 error.row += rows
                 raise
@@ -126,6 +129,7 @@ def _assemble(
             arrays[column.name] = pa.nulls(size, column.type.arrow)
             omitted[column.name] = np.ones(size, np.bool_)
     for name in {*table.primary_key, *table.partition_key, *table.storage.bucket_key}:
+        check_key(name, arrays[name])
         arrays[name] = one_nan(arrays[name])
     if CHANGE_TYPE in omitted:  # some dicts have one, and the others go without
         default = arrays[plan.rowkind_field] if plan.rowkind_field else "insert"

@@ -11,14 +11,18 @@ import pyarrow as pa
 from forebay.errors import InvalidError
 from forebay.fs import Settings
 
+_ROWS_PER_SAMPLE = 256
+_SHARING = {
+    pa.dictionary(pa.int32(), pa.string()).id,
+    pa.run_end_encoded(pa.int32(), pa.string()).id,
+    pa.string_view().id,
+    pa.binary_view().id,
+}
+
 
 def slices(data: object, settings: Settings) -> Iterator[pa.RecordBatch | list[Mapping[str, Any]]]:
     for schema, pieces in groupby(_pieces(data), lambda piece: getattr(piece, "schema", None)):
-        if schema is not None:
-            yield from _resized(pieces, settings)
-            continue
-        while rows := list(islice(pieces, settings.slice_rows)):
-            yield rows
+        yield from (_listed if schema is None else _resized)(pieces, settings)
 
 
 def _pieces(data: Any) -> Iterator[pa.RecordBatch | Mapping[str, Any]]:
@@ -68,6 +72,42 @@ def _arrow_pieces(data: Any) -> Iterator[pa.RecordBatch]:
         raise InvalidError(f"the data cannot be read as rows: {error}") from error
 
 
+def _listed(rows: Iterator[Any], settings: Settings) -> Iterator[list[Mapping[str, Any]]]:
+    """Only some rows are measured, each of which stands for the few that follow it."""
+    held: list[Mapping[str, Any]] = []
+    size = 0
+    for sample in rows:
+        each = sum(map(_python_bytes, sample.values())) + 1
+        room = min(settings.slice_rows - len(held), settings.slice_bytes // 16 // each + 1)
+        more = list(islice(rows, min(room, _ROWS_PER_SAMPLE) - 1))
+        held += [sample, *more]
+        size += each * (1 + len(more))
+        if len(held) == settings.slice_rows or size >= settings.slice_bytes:
+            yield held
+            held, size = [], 0
+    if held:
+        yield held
+
+
+def _python_bytes(value: object) -> int:
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, list | tuple) and value:
+        return len(value) * _python_bytes(value[0])
+    if isinstance(value, dict):
+        return sum(map(_python_bytes, value.values()))
+    return value.nbytes if isinstance(value, np.ndarray) else 8
+
+
+def _shared_bytes(array: pa.Array) -> int:
+    """About what decoding adds to an array whose rows share their values."""
+    if isinstance(array, pa.StringViewArray | pa.BinaryViewArray):
+        views = np.frombuffer(array.buffers()[1], np.int32, 4 * len(array), 16 * array.offset)
+        return int(views[::4].sum())
+    values = array.dictionary if isinstance(array, pa.DictionaryArray) else array.values
+    return int(len(array) * values.nbytes // max(len(values), 1))
+
+
 def _resized(batches: Iterator[pa.RecordBatch], settings: Settings) -> Iterator[pa.RecordBatch]:
     """Cut large batches and join small ones."""
     held: list[pa.RecordBatch] = []
@@ -75,6 +115,8 @@ def _resized(batches: Iterator[pa.RecordBatch], settings: Settings) -> Iterator[
     for batch in batches:
         size = batch.get_total_buffer_size()
         size = batch.nbytes if size > settings.slice_bytes else size  # it may be a slice
+        if batch.num_rows and any(kind.id in _SHARING for kind in batch.schema.types):
+            size += sum(_shared_bytes(each) for each in batch.columns if each.type.id in _SHARING)
         share = max(batch.num_rows / settings.slice_rows, size / settings.slice_bytes)
         if held and fill + share > 1:
             yield _joined(held)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from forebay.catalog.limits import MAX_PARTITIONS
 from forebay.errors import InvalidError
 from forebay.fs import Environment
 from forebay.kernels import Positions, TooLarge
@@ -111,7 +112,13 @@ class Transaction:
     def _check_new(self, partitions: Iterable[Partition]) -> None:
         table, ledger = self.view.plan.table, self.view.ledger
         auto = table.storage.auto_partition
-        for partition in (each for each in partitions if each and each not in ledger.partition_ids):
+        new = [each for each in partitions if each and each not in ledger.partition_ids]
+        if len(ledger.partitions) + len(new) > MAX_PARTITIONS:
+            raise InvalidError(
+                f"table '{table}' would have more than {MAX_PARTITIONS:,} partitions. Drop some, "
+                "or partition by a column with fewer values."
+            )
+        for partition in new:
             name = f"partition {partition_name(table, partition)} of '{table}'"
             if auto and not auto.is_well_formed(partition):
                 raise InvalidError(

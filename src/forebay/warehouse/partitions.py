@@ -17,6 +17,7 @@ from forebay.read import OpenTable, Pinned
 from forebay.table import TableWriter
 from forebay.table.ledger import Ledger, Partition
 from forebay.table.routing import partition_name
+from forebay.table.sizes import check_key
 
 
 def _spec(table: Definition, values: Mapping[str, object], zone: str) -> dict[str, str]:
@@ -25,7 +26,9 @@ def _spec(table: Definition, values: Mapping[str, object], zone: str) -> dict[st
     for name, value in zip(table.resolve(values, "PARTITION"), values.values(), strict=True):
         if name not in table.partition_key or value is None:
             raise InvalidError(f"'{name}' must be a partition column of '{table}', and not NULL.")
-        spec[name] = to_text(one_nan(from_python([value], table.column(name), zone)))[0].as_py()
+        array = from_python([value], table.column(name), zone)
+        check_key(name, array)
+        spec[name] = to_text(one_nan(array))[0].as_py()
     return spec
 
 
@@ -73,13 +76,13 @@ def auto_partition(opened: OpenTable, now: int) -> None:
     if not (auto := storage.auto_partition):
         return
     ledger = writer.pin().ledger
+    old = {id_: p for id_, p in ledger.partitions.items() if auto.is_past_retention(p, now)}
+    if old:  # first, since a table at its limit has no room for new ones
+        _retire(opened, writer, old)
     ahead = [(auto.value(now, shift),) for shift in range(auto.precreated)]
     if not set(ahead) <= {*ledger.partition_ids, *ledger.expired.values()}:
         with writer.transaction() as transaction:
             transaction.create_partitions(ahead)
-    old = {id_: p for id_, p in ledger.partitions.items() if auto.is_past_retention(p, now)}
-    if old:
-        _retire(opened, writer, old)
 
 
 def _retire(opened: OpenTable, writer: TableWriter, old: Mapping[int, Partition]) -> None:

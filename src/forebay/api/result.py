@@ -1,12 +1,14 @@
 """The rows of a query, or the outcome of another statement."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
 from itertools import count
 from typing import Any
 
 import pyarrow as pa
 
+from forebay.catalog.cast import MISFITS
 from forebay.catalog.values import to_text
 from forebay.errors import InvalidError
 from forebay.fs.formats import disk_errors
@@ -120,7 +122,7 @@ class Result:
             return f"<forebay.Result streaming {', '.join(self.schema.names)}>"
         rows: list[tuple[str, ...]] = []
         for batch in self._read(float("inf")):
-            texts = (to_text(column).to_pylist() for column in batch[: _SHOWN_ROWS + 1].columns)
+            texts = map(_texts, batch[: _SHOWN_ROWS + 1].columns)
             rows += zip(*(map(_cell, column) for column in texts), strict=True)
             if len(rows) > _SHOWN_ROWS:
                 break
@@ -129,6 +131,15 @@ class Result:
         lines = [" | ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *body)]
         lines.insert(1, "-+-".join("-" * width for width in widths))
         return "\n".join([*lines, *["..."] * (len(rows) > _SHOWN_ROWS)])
+
+
+def _texts(column: pa.Array) -> list[str | None]:
+    """A query can give types that no table stores. Those print as Python or Arrow has them."""
+    with suppress(*MISFITS):
+        return list(to_text(column).to_pylist())
+    with suppress(*MISFITS):
+        return [None if value is None else str(value) for value in column.to_pylist()]
+    return [" ".join(column.slice(row, 1).to_string().split()) for row in range(len(column))]
 
 
 def _cell(text: str | None) -> str:

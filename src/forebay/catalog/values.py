@@ -114,7 +114,19 @@ def to_text(array: pa.Array) -> pa.Array:
         return pa.array(texts, pa.string())
     if pa.types.is_binary(array.type) or pa.types.is_fixed_size_binary(array.type):
         return pa.array([None if v is None else v.hex() for v in array.to_pylist()], pa.string())
+    if pa.types.is_interval(array.type):
+        return pa.array(
+            [None if v is None else _interval(v) for v in array.to_pylist()], pa.string()
+        )
     return array.cast(pa.string())
+
+
+def _interval(value: pa.MonthDayNano) -> str:
+    """An ISO 8601 duration."""
+    whole, fraction = divmod(abs(value.nanoseconds), 10**9)
+    seconds = f"{'-' * (value.nanoseconds < 0)}{whole}.{fraction:09}".rstrip("0").rstrip(".")
+    parts = (f"{count}{unit}" for count, unit in ((value.months, "M"), (value.days, "D")) if count)
+    return f"P{''.join(parts)}T{seconds}S"
 
 
 def from_text(texts: Sequence[str], column: Field) -> pa.Array:

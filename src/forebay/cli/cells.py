@@ -29,8 +29,6 @@ def as_text(array: pa.Array) -> pa.Array:
         return pc.replace_substring_regex(to_text(array), r"^(-?\d+)$", r"\1.0")
     if pa.types.is_decimal(kind):  # Arrow would write small ones with an exponent
         return _spelled(array, "{:f}".format)
-    if pa.types.is_interval(kind):
-        return _spelled(array, _interval)
     if isinstance(kind, pa.BaseExtensionType):
         return _spelled(array, str)
     return to_text(array)
@@ -75,11 +73,3 @@ def _grouped(lists: pa.Array, elements: list[str], brackets: str) -> list[str]:
 
 def _spelled(array: pa.Array, spell: Any) -> pa.Array:
     return pa.array([v if v is None else spell(v) for v in array.to_pylist()], pa.string())
-
-
-def _interval(value: pa.MonthDayNano) -> str:
-    """An ISO 8601 duration."""
-    whole, fraction = divmod(abs(value.nanoseconds), 10**9)
-    seconds = f"{'-' * (value.nanoseconds < 0)}{whole}.{fraction:09}".rstrip("0").rstrip(".")
-    parts = (f"{count}{unit}" for count, unit in ((value.months, "M"), (value.days, "D")) if count)
-    return f"P{''.join(parts)}T{seconds}S"

@@ -115,6 +115,8 @@ def duck_errors() -> Iterator[None]:
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         cause = error if isinstance(error, duckdb.Error) else duckdb.Error(str(error))
         raise explain_error(cause) from None
+    except UnicodeDecodeError as error:  # its message quotes bytes that are not text
+        raise explain_error(duckdb.Error(error.object.decode(errors="replace"))) from None
     except RuntimeError as error:
         if "interrupted" in str(error):  # how DuckDB restates Ctrl-C
             raise KeyboardInterrupt from None

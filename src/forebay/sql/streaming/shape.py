@@ -66,6 +66,8 @@ def plain_select(tree: exp.Expr) -> exp.Select:
             refuse(f"reading '{table.name}'")
         if table.alias_column_names:
             refuse("naming columns in a table's alias")
+    if not tree.args.get("from_"):
+        raise InvalidError("the query needs FROM and a table to follow.")
     if source_of(tree).args.get("version"):
         refuse("FOR SYSTEM_TIME AS OF on the source")
     return tree

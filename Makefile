@@ -5,13 +5,21 @@ KERNELS := $(wildcard src/forebay/kernels/*.pyx src/forebay/kernels/*.pxd)
 READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java build/spark
 SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl
 
-.PHONY: demo test interop package lint clean
+.PHONY: demo test sanitize interop package lint clean
 
 demo: $(VENV)/installed
 	$(BIN)/forebay demo
 
 test: $(VENV)/dev
 	$(BIN)/pytest -q -n auto
+
+# Python is not built with the sanitizers, so they are preloaded, and every allocation uses malloc.
+sanitize: $(VENV)/dev
+	rm -rf build/sanitize
+	FOREBAY_SANITIZE=1 $(BIN)/python setup.py -q build -j 2 -b build/sanitize --build-lib build/sanitize/lib
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc ARROW_DEFAULT_MEMORY_POOL=system \
+	PYTHONPATH=build/sanitize/lib $(BIN)/pytest -q --capture=sys tests/kernels tests/test_arrow_inputs.py
 
 interop: $(VENV)/dev $(READERS:%=%/installed) build/debezium/installed $(SERVERS)
 	$(BIN)/pytest -q tests/interop --ignore tests/interop/test_package.py

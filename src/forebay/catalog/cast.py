@@ -75,12 +75,20 @@ def first_misfit(size: int, attempt: Callable[[int, int], object]) -> tuple[int,
 
 
 def convert(array: pa.Array, target: DataType, zone: str) -> pa.Array:
+    if array.type != target.arrow:
+        array = _decoded(array)
+    if target.root not in types.NESTED and _is_misaligned(array):
+        array = pa.concat_arrays([array])
     if target.root in _UNCONSTRAINED and array.type == target.arrow:
         return array
-    array = _decoded(array)
     if array.null_count == len(array):
         return pa.nulls(len(array), target.arrow)
     return _CONVERTERS[target.root](array, target, zone)
+
+
+def _is_misaligned(array: pa.Array) -> bool:
+    """Arrow lets values and offsets begin at any address, but the kernels load them as words."""
+    return any(buffer.address % 8 for buffer in array.buffers()[1:2] if buffer)
 
 
 def _decoded(array: pa.Array) -> pa.Array:
@@ -89,7 +97,8 @@ def _decoded(array: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         return _decoded(array.dictionary).take(array.indices)
     if pa.types.is_run_end_encoded(array.type):
-        return _decoded(pc.run_end_decode(array))
+        runs = array.run_ends.to_numpy().searchsorted(np.arange(len(array)) + array.offset, "right")
+        return _decoded(array.values).take(runs)  # Arrow's own decoding knows few types
     if array.type in (pa.string_view(), pa.large_string()):
         return array.cast(pa.string())
     if array.type in (pa.binary_view(), pa.large_binary()):

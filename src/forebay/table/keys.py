@@ -41,7 +41,9 @@ def _key_columns(keys: Any, shapes: list[tuple[str, ...]]) -> Mapping[str, Any]:
     if getattr(keys, "ndim", 0) == 1:  # of NumPy or pandas
         keys = keys.tolist()
     if hasattr(keys, "__arrow_c_stream__") or hasattr(keys, "__arrow_c_array__"):
-        array = pa.chunked_array(keys).combine_chunks()
+        chunks = pa.chunked_array(keys)
+        # Arrow cannot join an empty slice of strings that came through its C interface.
+        array = pa.chunked_array(filter(len, chunks.chunks), chunks.type).combine_chunks()
         if pa.types.is_struct(array.type):
             fields = [field.name for field in array.type]
             return {n: a for n, a in zip(fields, array.flatten(), strict=True) if n[:2] != "__"}

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import pyarrow as pa
 from pyroaring import BitMap
@@ -116,6 +116,10 @@ class Lake(ABC):
     @abstractmethod
     def remove_orphans(self, before: int) -> None:
         """Remove the files that forebay wrote before a time and no snapshot needs."""
+
+    @abstractmethod
+    def copy_to(self, other: Self) -> bool:
+        """Bring a copy up to the snapshots that there are now. False if one expired meanwhile."""
 
     def deleted(self, snapshot: Snapshot) -> Hidden:
         """The hidden positions that the format itself stores."""

@@ -1,6 +1,8 @@
 """The folder of one lake table. Paths are relative to it, with `/` between their parts."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -39,6 +41,16 @@ class Store(ABC):
 
     @abstractmethod
     def destroy(self) -> None: ...
+
+    def mirror(self, source: "Store", paths: Iterable[str]) -> None:
+        """Hold just these of another store's files, which never change, unless they are gone."""
+        wanted = {path for path in paths if not path.rpartition("/")[2].startswith(".")}  # drafts
+        present = set(self.walk())
+        for path in present - wanted:
+            self.remove(path)
+        for path in sorted(wanted - present):
+            with suppress(FileNotFoundError):
+                self.put(path, source.read(path))
 
 
 class LocalStore(Store):

@@ -45,15 +45,23 @@ def of_dropped_partitions(
 def tier(draft: Draft, table: TableReader, view: View) -> Snapshot:
     """Commit a snapshot that holds everything up to `view`."""
     start = draft.parent.progress.position if draft.parent else START
-    offsets = [[*bucket, offset] for bucket, (offset, _) in view.ledger.buckets.items()]
-    progress = Progress(view.position, offsets)
     if view.trees and not table.log.holds(start):
-        _copy_state(draft, view)
-        return draft.commit("OVERWRITE" if draft.parent else "APPEND", progress)
+        return overwrite(draft, view)
     if draft.parent and not view.trees:  # a key table has logged deletes instead
         draft.remove(of_dropped_partitions(draft.lake.files(draft.parent), draft.parent, view))
     _copy_log(draft, view, table.log.records(max(start, table.log.segments()[0]), view.position))
-    return draft.commit("APPEND", progress)
+    return draft.commit("APPEND", _progress(view))
+
+
+def overwrite(draft: Draft, view: View) -> Snapshot:
+    """Commit a snapshot of a key table's state, in place of all that the lake has."""
+    _copy_state(draft, view)
+    return draft.commit("OVERWRITE" if draft.parent else "APPEND", _progress(view))
+
+
+def _progress(view: View) -> Progress:
+    offsets = [[*bucket, offset] for bucket, (offset, _) in view.ledger.buckets.items()]
+    return Progress(view.position, offsets)
 
 
 def _copy_log(draft: Draft, view: View, records: Iterable[Record]) -> None:
@@ -94,7 +102,6 @@ def _in_key_order(draft: Draft, batch: pa.RecordBatch, rows: Positions) -> Posit
 
 
 def _copy_state(draft: Draft, view: View) -> None:
-    """Replace the lake's rows with the state's, since the log no longer reaches back to them."""
     draft.remove(file for files in draft.files.values() for file in files)
     table, settings = view.plan.table, draft.lake.env.settings
     held: list[pa.RecordBatch] = []

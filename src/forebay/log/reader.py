@@ -1,5 +1,6 @@
 """Reads a log, from any process."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from forebay.fs import Files
 from forebay.fs.formats import damaged
 from forebay.log.record import MARK, START, Record, decode_number, decode_record, segment_name
 
+_SEGMENT = re.compile(r"[0-9]{20}\.log")
 _WORTH_MAPPING = 1 << 20  # a process may hold only so many mappings
 
 
@@ -21,7 +23,7 @@ class LogReader:
     def segments(self) -> list[int]:
         """The position at which each segment's header lies."""
         names = self.files.names(self.folder)
-        bases = [int(name[:-4]) for name in names if name.endswith(".log")]
+        bases = [int(name[:-4]) for name in names if _SEGMENT.fullmatch(name)]
         if not bases:
             raise damaged(self.folder, "it has no segment")
         return bases

@@ -68,6 +68,10 @@ class Run:
             raise damaged(self.path, f"the checksum of the block at byte {start} is wrong")
         return data
 
+    def verify(self) -> None:
+        for extent in self._extents:
+            self._checked(*extent)
+
     def _block(self, number: int) -> tuple[pa.RecordBatch, Hashes]:
         with self._lock:
             if number not in self._blocks:

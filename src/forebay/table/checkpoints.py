@@ -19,7 +19,7 @@ class Checkpoints:
     def __init__(self, env: Environment, folder: Path) -> None:
         self._env, self.folder = env, folder
 
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         return [name for name in self._env.files.names(self.folder) if name.endswith(_SUFFIX)]
 
     def _read(self, name: str) -> dict[str, Any]:
@@ -33,27 +33,33 @@ class Checkpoints:
             for name, tree in trees.items()
         }
         body = {"saved": self._env.now(), "ledger": ledger.to_json(), "runs": runs}
-        number = max((int(name.removesuffix(_SUFFIX)) for name in self._names()), default=0) + 1
+        number = max((int(name.removesuffix(_SUFFIX)) for name in self.names()), default=0) + 1
         path = self.folder / f"{number:020d}{_SUFFIX}"
         self._env.files.put(path, [encode_document("checkpoint", body)])
 
     def load(self, plan: Plan, fits: Callable[[Ledger], bool] = lambda _: True) -> View | None:
         """The newest checkpoint that fits."""
         while True:
-            names = self._names()
+            names = self.names()
             try:
                 for body in map(self._read, reversed(names)):
                     if fits(Ledger.from_json(body["ledger"])):
                         return self._view(plan, body)
                 return None
             except FileNotFoundError as error:
-                if names == self._names():  # so the writer has not just expired it
+                if names == self.names():  # so the writer has not just expired it
                     raise damaged(self.folder, f"a file is missing ({error})") from None
 
     def newest(self, plan: Plan) -> View:
         if view := self.load(plan):
             return view
         raise damaged(self.folder, "it has no checkpoint")
+
+    def ledger(self, name: str) -> Ledger:
+        return Ledger.from_json(self._read(name)["ledger"])
+
+    def view(self, plan: Plan, name: str) -> View:
+        return self._view(plan, self._read(name))
 
     def _view(self, plan: Plan, body: dict[str, Any]) -> View:
         files = self._env.files
@@ -71,7 +77,7 @@ class Checkpoints:
         from one of them and the log. A reader is not disturbed, since it has mapped its runs.
         The writer's `live` runs stay too: after a failed save, the newest file need not name them.
         """
-        bodies = {name: self._read(name) for name in self._names()}
+        bodies = {name: self._read(name) for name in self.names()}
         names, cutoff = list(bodies), self._env.now() - retained
         kept = [name for name in names if bodies[name]["saved"] <= cutoff][-1:] or names[:1]
         for name in names[names.index(kept[0]) + 1 :]:
@@ -99,7 +105,7 @@ class Checkpoints:
         self.remove_unless_named({name for name in names if name.endswith((".run", ".tmp"))})
 
     def remove_unless_named(self, files: Set[str]) -> None:
-        named = {run for name in self._names() for run in _runs(self._read(name))}
+        named = {run for name in self.names() for run in _runs(self._read(name))}
         for name in files - named:
             with suppress(OSError):
                 self._env.files.remove(self.folder / name)

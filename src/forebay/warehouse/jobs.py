@@ -30,7 +30,7 @@ def _open(warehouse: "Warehouse", table: int) -> OpenTable:
     return warehouse.open(warehouse.catalog.by_id(table))
 
 
-def _position(warehouse: "Warehouse", job: Job) -> Position:
+def job_position(warehouse: "Warehouse", job: Job) -> Position:
     saved = _open(warehouse, job.target).hot.pin().ledger.bookmarks.get(job.bookmark)
     return Position.parse(warehouse.catalog.by_id(job.source), saved or job.start)
 
@@ -40,7 +40,7 @@ def held_by_jobs(warehouse: "Warehouse", table: int) -> int | None:
     needed = []
     for job in (job for job in warehouse.catalog.running_jobs if job.source == table):
         try:
-            position = _position(warehouse, job)
+            position = job_position(warehouse, job)
         except Error:  # its target cannot say, so nothing may go
             return 0
         # A compaction has the position of the snapshot before it, which may be the one being read.
@@ -71,7 +71,7 @@ def _row(warehouse: "Warehouse", job: Job) -> dict[str, Any]:
 
 def _lag(warehouse: "Warehouse", job: Job) -> int:
     """How long the oldest change that the job has not written has waited. Zero if there is none."""
-    position, source = _position(warehouse, job), _open(warehouse, job.source).hot
+    position, source = job_position(warehouse, job), _open(warehouse, job.source).hot
     waiting = (record.notes["time"] for record in source.log.records(position.log, source.end()))
     since = job.created if position.cursor else next(waiting, None)
     return 0 if since is None else max(warehouse.env.now() - max(since, job.created), 1)

@@ -25,6 +25,7 @@ from forebay.merge import compile_plan
 from forebay.read import OpenTable
 from forebay.read.cache import ColumnCache
 from forebay.table import TableReader, TableWriter
+from forebay.warehouse import moving
 from forebay.warehouse.jobs import held_by_jobs
 from forebay.warehouse.partitions import auto_partition
 from forebay.warehouse.upkeep import Upkeep
@@ -53,25 +54,30 @@ class Warehouse:
             if read_only:
                 self._load()
             else:
-                self._open_for_writing(undo)
+                self._open_for_writing(undo, lake)
             check_used(lake or self._catalog.lake, self._lake_options)
             if lake is not None and lake != self._catalog.lake:
                 self._move_lake(lake)
+            moving.check_lake_is_there(self._catalog)
             options = remembered(self._lake_root.options)
+            moving.check_iceberg_catalog(folder, self._catalog, options)
             if not read_only and options != self._catalog.lake_options:
                 self._save(replace(self._catalog, lake_options=options))
+            if not read_only:
+                moving.note_home(env.files, folder, self._catalog)
+                self._remove_dropped()
             self._resources = undo.pop_all()
         if not read_only and env.settings.background:
             self.upkeep.start()
 
-    def _open_for_writing(self, undo: ExitStack) -> None:
+    def _open_for_writing(self, undo: ExitStack, lake: str | None) -> None:
         files = self.env.files
         files.make_folders(self.folder)
         if not undo.enter_context(files.open(self.folder / "lock", write=True)).lock():
             raise UnavailableError(
                 f"another connection is writing to {self.folder}. Share that one between threads, "
-                "or connect with read_only=True. (`forebay serve`, for several writing processes, "
-                "is planned.)"
+                "connect with read_only=True, or let `forebay serve` take the writes of several "
+                "processes."
             )
         if "catalog" in files.names(self.folder):
             self._load()
@@ -79,13 +85,15 @@ class Warehouse:
             raise damaged(self.folder, "it has tables but no catalog")
         else:
             self._save(self._catalog)
-        self._remove_dropped()
+        wanted = replace(self._catalog, lake=lake or self._catalog.lake)
+        moving.check_not_a_copy(files, self.folder, wanted)
 
     def _move_lake(self, lake: str) -> None:
-        if self.read_only or any(table.has_had_lake for table in self._catalog.tables.values()):
+        there = replace(self._lake_root, location=lake)
+        if self.read_only or not moving.has_moved(self._lake_root, there, self._catalog):
             raise InvalidError(
                 f"the lake of {self.folder} is at {self._lake_root.location}, not at {lake}. "
-                "Connect without `lake`."
+                "Connect without `lake`, or move the lake's files there and connect for writing."
             )
         self._save(replace(self._catalog, lake=lake))
 
@@ -160,6 +168,11 @@ class Warehouse:
                 )
             self._tables[table.id] = OpenTable(hot, lake, self._cache)
             return self._tables[table.id]
+
+    def open_afresh(self, table: Definition) -> OpenTable:
+        """The table as its files have it, with nothing that this process has cached."""
+        hot = TableReader(self.env, self._folder_of(table), compile_plan(table))
+        return OpenTable(hot, self._lake_of(table), ColumnCache(0))
 
     def writer(self, table: Definition) -> TableWriter:
         self.check_writable()

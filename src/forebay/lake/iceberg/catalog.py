@@ -130,12 +130,21 @@ class CatalogEntry:
             except (exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
                 return None
 
-    def create(self, schema: Schema, spec: PartitionSpec, properties: dict[str, str]) -> Table:
+    def _create_namespace(self) -> None:
         if self._file and self._is_absent():
             with suppress(FileExistsError):
                 self._files.put(self._file, [_SqliteCatalog.empty()], exclusive=True)
         with self._catalog() as catalog:
             catalog.create_namespace_if_not_exists(self._identifier[:1])
+
+    def register(self, metadata_file: str) -> None:
+        self._create_namespace()
+        with self._catalog() as catalog:
+            catalog.register_table(self._identifier, metadata_file)
+
+    def create(self, schema: Schema, spec: PartitionSpec, properties: dict[str, str]) -> Table:
+        self._create_namespace()
+        with self._catalog() as catalog:
             location = self._io.store.location
             return catalog.create_table(
                 self._identifier, schema, location, spec, properties=properties

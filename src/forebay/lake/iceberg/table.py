@@ -10,7 +10,7 @@ to ask a catalog other than the default one.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 
@@ -23,6 +23,7 @@ from forebay.lake.format import Bucket, Change, Hidden, Lake, LakeFile, Snapshot
 from forebay.lake.iceberg import default_catalog
 from forebay.lake.iceberg.history import history
 from forebay.lake.iceberg.listing import Listing
+from forebay.lake.iceberg.locations import location_of, path_of
 from forebay.lake.iceberg.metadata import MetadataFiles
 from forebay.lake.iceberg.parquet import IcebergParquet
 from forebay.lake.store import Store
@@ -107,6 +108,19 @@ class IcebergLake(Lake):
 
     def remove_orphans(self, before: int) -> None:
         self._writer.remove_orphans(before)
+
+    def copy_to(self, other: Self) -> bool:
+        if not (before := self._metadata.current()):
+            return True
+        other._writer.catalog.drop()
+        other.store.mirror(self.store, self.store.walk())
+        path, after = path_of(self.store, before.file), self._metadata.current()
+        if not after or before.snapshots.keys() - after.snapshots.keys():
+            return False
+        if path not in other._metadata.versions():
+            return False
+        other._writer.catalog.register(location_of(other.store, path))
+        return True
 
     def destroy(self) -> None:
         self._writer.catalog.drop()

@@ -5,6 +5,8 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -31,6 +33,7 @@ _PROPERTIES = {
     "write.metadata.delete-after-commit.enabled": "true",
     "write.metadata.previous-versions-max": "20",
 }
+_FILE_PATH = 1  # its place among a data file's fields
 
 
 class Writer:
@@ -60,6 +63,10 @@ class Writer:
 
     def prepare(self) -> None:
         table = self._load() or self._create()
+        is_moved = table.metadata.location != self._store.location
+        if is_moved and (latest := self._lake.latest()):
+            self._relocate(latest)
+            table = self._current()
         metadata, current = table.metadata, table.schema()
         updates: list[update.TableUpdate] = []
         present = {field.name for field in current.fields}
@@ -68,13 +75,25 @@ class Writer:
             wider = schema.with_columns(current, missing, id_, metadata.last_column_id)
             updates += [update.AddSchemaUpdate(schema=wider)]
             updates += [update.SetCurrentSchemaUpdate(schema_id=-1)]
-        if metadata.location != self._store.location:  # the warehouse has been moved
+        if is_moved:
             updates += [update.SetLocationUpdate(location=self._store.location)]
         if updates:
             same_schema = update.AssertCurrentSchemaId(current_schema_id=current.schema_id)
             self.catalog.commit(table, updates, same_schema)
             table = self._current()
         self._schema = table.schema()
+
+    def _relocate(self, latest: Snapshot) -> None:
+        """List the same files where they now are. Other engines would look where they were."""
+        lake, moved = self._lake, []
+        listed = {self._io.path(f.file_path): f for f in self._manifests.live(_model(latest))}
+        for file in lake.files(latest):
+            if listed[file.path].file_path != (location := self._io.location(file.path)):
+                entry = deepcopy(listed[file.path])
+                entry[_FILE_PATH] = location
+                moved.append(replace(file, entry=entry))
+        change = Change("COMPACT", latest.progress, lake.new_name(), moved, moved)
+        self.commit(latest, replace(change, hidden=lake.deleted(latest)))
 
     def _create(self) -> Table:
         fields = schema.new_schema(self._table)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -253,6 +253,13 @@ class PaimonLake(Lake):
         self._hint("EARLIEST", oldest_kept.id)
         for path in unneeded:
             self.store.remove(path)
+
+    def copy_to(self, other: Self) -> bool:
+        # A snapshot's own file is the last of its files to come, and the first to go.
+        numbers = self._numbers("snapshot")
+        paths = [path for path in self.store.walk() if not path.startswith("snapshot/")]
+        other.store.mirror(self.store, [*paths, *(f"snapshot/snapshot-{n}" for n in numbers)])
+        return set(numbers) <= set(self._numbers("snapshot"))
 
     def remove_orphans(self, before: int) -> None:
         bodies = [self._json("snapshot", number) for number in self._numbers("snapshot")]

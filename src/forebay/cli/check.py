@@ -1,0 +1,22 @@
+"""`forebay check`."""
+
+from forebay.api import connect
+from forebay.cli.output import Printer
+from forebay.cli.terminal import note, plural
+from forebay.errors import CorruptionError
+from forebay.warehouse.repair import repair
+
+
+def run_check(warehouse: str, repairs: bool, printer: Printer) -> None:
+    if repairs:
+        with connect(warehouse, read_only=True) as db:
+            for line in repair(db._session.warehouse):
+                note(line)
+    with connect(warehouse, read_only=True) as db:
+        findings = db._check()
+    if findings.num_rows or printer.format != "table":
+        printer.rows(findings.schema, findings.to_batches())
+    if findings.num_rows:
+        advice = "Restore a backup." if repairs else "--repair rebuilds what can be rebuilt."
+        raise CorruptionError(f"found {plural(findings.num_rows, 'problem')}. {advice}")
+    note("No damage found.")

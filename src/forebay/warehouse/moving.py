@@ -1,0 +1,87 @@
+"""What a warehouse that has been moved or copied may do with a lake that stayed behind.
+
+A lake in the warehouse's folder travels with it. With any other, or with an Iceberg catalog of
+`lake_options`, the warehouse notes its own path as its *home*, so a copy can tell that it is one.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from forebay.catalog.catalog import Catalog
+from forebay.errors import Error, InvalidError, NotFoundError
+from forebay.fs import Files
+from forebay.fs.formats import decode_document, encode_document
+from forebay.lake.iceberg.default_catalog import metadata_location
+from forebay.lake.keeper import lake_errors
+from forebay.lake.options import is_s3
+from forebay.lake.root import LakeRoot
+
+
+def _iceberg(options: Mapping[str, str]) -> frozenset[tuple[str, str]]:
+    return frozenset(pair for pair in options.items() if not pair[0].startswith("s3."))
+
+
+def _outside(catalog: Catalog) -> set[object]:
+    """What the warehouse writes to, beside its own folder."""
+    return {place for place in (catalog.lake, _iceberg(catalog.lake_options)) if place}
+
+
+def _read(files: Files, path: Path) -> Any:
+    return decode_document(path.name, files.read(path), path)
+
+
+def note_home(files: Files, folder: Path, catalog: Catalog) -> None:
+    path, data = folder / "home", encode_document("home", str(folder.resolve()))
+    if _outside(catalog) and (not path.exists() or files.read(path) != data):
+        files.put(path, [data])
+
+
+def check_not_a_copy(files: Files, folder: Path, catalog: Catalog) -> None:
+    home, original = folder, Catalog()
+    with suppress(OSError, Error):  # then it has no home, or has left it
+        home = Path(_read(files, folder / "home"))
+        if not home.samefile(folder):
+            original = Catalog.from_json(_read(files, home / "catalog"))
+    ours, theirs = ({t.uuid for t in (*c.tables.values(), *c.dropped)} for c in (catalog, original))
+    if ours & theirs and _outside(catalog) & _outside(original):
+        raise InvalidError(
+            f"{folder} is a copy of {home}, and writing to it would change that one's lake. For "
+            "a copy with a lake of its own, run CALL sys.backup('folder') on the original."
+        )
+
+
+def check_lake_is_there(catalog: Catalog) -> None:
+    """Without this, a read would lack the tiered rows, and tiering would start a second lake."""
+    lake, is_used = catalog.lake, any(table.has_had_lake for table in catalog.tables.values())
+    if lake and is_used and not is_s3(lake) and not Path(lake).exists():
+        raise NotFoundError(
+            f"the warehouse's lake, {lake}, is not there. If it has been moved, connect once with "
+            "`lake` set to its new place. If nothing was ever tiered, create that folder."
+        )
+
+
+def has_moved(old: LakeRoot, new: LakeRoot, catalog: Catalog) -> bool:
+    """Whether the lake's files are at the new place.
+
+    A lake in the warehouse must have left it: for a backup, the new one may be the original's.
+    """
+    for table in (table for table in catalog.tables.values() if table.has_had_lake):
+        lake = new.open(table)
+        if not catalog.lake and old.open(table).store.names(""):
+            return False
+        with lake_errors(lake):
+            if not lake.store.names("") or not lake.is_ours():
+                return False
+    return True
+
+
+def check_iceberg_catalog(folder: Path, catalog: Catalog, options: Mapping[str, str]) -> None:
+    """For a backup, the catalog that `options` name may be the original's."""
+    if _iceberg(options) and not _iceberg(catalog.lake_options):
+        for table in (t for t in catalog.tables.values() if metadata_location(folder, t)):
+            raise InvalidError(
+                f"table '{table}' is in the warehouse's own Iceberg catalog, and cannot move to "
+                "another. Connect without the `lake_options` of a catalog."
+            )

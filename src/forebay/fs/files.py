@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -16,6 +17,7 @@ import pyarrow as pa
 Bytes: TypeAlias = bytes | memoryview | pa.Buffer
 
 _PAGE, _STAGING = 4096, 1 << 22
+_drafts = count()
 
 
 def _aligned(size: int) -> np.ndarray:
@@ -112,6 +114,9 @@ class Files:
         except FileNotFoundError:
             return []
 
+    def is_folder(self, path: Path) -> bool:
+        return path.is_dir()
+
     def make_folder(self, path: Path) -> None:
         path.mkdir(exist_ok=True)
 
@@ -143,13 +148,19 @@ class Files:
 
     def make_folders(self, path: Path) -> None:
         """Create a folder and its parents, durably."""
-        if not path.is_dir():
+        if not self.is_folder(path):
             self.make_folders(path.parent)
             self.make_folder(path)
         elif self._has_entries(path):
             return
         # An empty folder may be left from an attempt that was cut short before this step.
         self.sync_folder(path.parent)
+
+    def destroy(self, path: Path) -> None:
+        """Remove a folder with all that it holds, durably."""
+        self.remove_tree(path)
+        with suppress(FileNotFoundError):
+            self.sync_folder(path.parent)
 
     def _has_entries(self, folder: Path) -> bool:
         try:
@@ -161,7 +172,7 @@ class Files:
     def put(self, path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> None:
         """Make a file appear whole and durably. With `exclusive`, only if there is none yet."""
         # Two processes may race for one exclusive name, and must not share a draft.
-        draft = path.with_name(f".{path.name}.{os.getpid()}-{id(pieces):x}.tmp")
+        draft = path.with_name(f".{path.name}.{os.getpid()}-{next(_drafts):08x}.tmp")
         try:
             with self.open(draft, write=True) as file:
                 end = 0

@@ -156,6 +156,6 @@ class HiddenStore:
             self._files.put(self._folder / token, [encode_document("hidden", body)])
 
     def keep_only(self, snapshots: Iterable[Snapshot]) -> None:
-        for name in set(self._files.names(self._folder)) - {s.token for s in snapshots}:
+        for name in sorted(set(self._files.names(self._folder)) - {s.token for s in snapshots}):
             with suppress(OSError):
                 self._files.remove(self._folder / name)

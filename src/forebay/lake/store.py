@@ -40,6 +40,10 @@ class Store(ABC):
         """The file need not exist."""
 
     @abstractmethod
+    def sync(self, folder: str) -> None:
+        """Make durable what a folder lists now, after a removal or a `put` that was cut short."""
+
+    @abstractmethod
     def destroy(self) -> None: ...
 
     def mirror(self, source: "Store", paths: Iterable[str]) -> None:
@@ -74,14 +78,15 @@ class LocalStore(Store):
 
     def walk(self, folder: str = "") -> list[str]:
         paths = [f"{folder}{name}" for name in self.names(folder)]
-        return [
-            found
-            for path in paths
-            for found in (self.walk(f"{path}/") if (self._folder / path).is_dir() else [path])
-        ]
+        folders = {path for path in paths if self._files.is_folder(self._folder / path)}
+        return [each for p in paths for each in (self.walk(f"{p}/") if p in folders else [p])]
 
     def remove(self, path: str) -> None:
         self._files.remove(self._folder / path)
 
+    def sync(self, folder: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.sync_folder(self._folder / folder)
+
     def destroy(self) -> None:
-        self._files.remove_tree(self._folder)
+        self._files.destroy(self._folder)

@@ -90,11 +90,12 @@ class Checkpoints:
             before = [name for name in names if bodies[name]["ledger"]["position"] <= held]
             kept = sorted({*kept, *(before[-1:] or names[:1])})
         if len(kept) < len(names):
-            for name in bodies.keys() - kept:
+            self._env.files.sync_folder(self.folder)  # saving a kept one may have been cut short
+            for name in sorted(bodies.keys() - kept):
                 self._env.files.remove(self.folder / name)
             self._env.files.sync_folder(self.folder)
             needed = live | {run for name in kept for run in _runs(bodies[name])}
-            for run in {run for body in bodies.values() for run in _runs(body)} - needed:
+            for run in sorted({run for body in bodies.values() for run in _runs(body)} - needed):
                 self._env.files.remove(self.folder / run)
         position: int = bodies[kept[0]]["ledger"]["position"]
         return position
@@ -106,8 +107,9 @@ class Checkpoints:
 
     def remove_unless_named(self, files: Set[str]) -> None:
         named = {run for name in self.names() for run in _runs(self._read(name))}
-        for name in files - named:
+        for name in sorted(files - named):
             with suppress(OSError):
+                self._env.files.sync_folder(self.folder)  # no checkpoint that names it comes back
                 self._env.files.remove(self.folder / name)
 
 

@@ -177,7 +177,7 @@ class Writer:
         self.catalog.commit(
             table, [update.RemoveSnapshotsUpdate(snapshot_ids=list(gone))], *unmoved
         )
-        for path in unneeded:
+        for path in sorted(unneeded):
             self._store.remove(path)
 
     def remove_orphans(self, before: int) -> None:

@@ -64,6 +64,9 @@ class PaimonLake(Lake):
                 f"{self.store.location} already holds another table. Move it away, or choose "
                 "another table name."
             )
+        # An earlier round may have been cut short before this, and the next builds on its files.
+        self.store.sync("schema")
+        self.store.sync("snapshot")
         numbers = self._numbers("schema")
         wanted = schema_json(self.table, numbers[-1] + 1 if numbers else 0, self.env.now())
         if numbers:
@@ -250,8 +253,9 @@ class PaimonLake(Lake):
         unneeded -= self._needs([oldest_kept.entry]) | self._tagged()
         for snapshot in old:
             self.store.remove(f"snapshot/snapshot-{snapshot.id}")
+            self.store.sync("snapshot")  # so that none comes back without its files or successor
         self._hint("EARLIEST", oldest_kept.id)
-        for path in unneeded:
+        for path in sorted(unneeded):
             self.store.remove(path)
 
     def copy_to(self, other: Self) -> bool:

@@ -107,6 +107,9 @@ class S3Store(Store):
         with suppress(FileNotFoundError):
             self._request("delete_object", path)
 
+    def sync(self, folder: str) -> None:
+        """Whatever S3 lists is durable."""
+
     def destroy(self) -> None:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(self.remove, self.walk()))

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from forebay.log.record import MARK, START, encode_number, encode_record, segmen
 
 _ONE_WRITE = 1 << 16  # below this, joining a record's pieces is cheaper than writing each
 _PAST_CACHE = 1 << 20  # above this, filling the page cache costs more than the disk does
+_REWRITTEN_AT_ONCE = 1 << 22
 
 
 class LogWriter:
@@ -30,18 +31,34 @@ class LogWriter:
         self._env, self._reader = env, reader
         self._sync_lock = threading.Lock()
         self._failure: BaseException | None = None
+        self._is_rolling = False
         with ExitStack() as undo:
             self._mark = undo.enter_context(env.files.open(reader.folder / MARK, write=True))
             self._mark.lock(wait=True)  # tells readers that the mark is kept current
             self._base = reader.segments()[-1]
             self._file = undo.enter_context(env.files.open(reader.path(self._base), write=True))
             # `end` is past the last whole commit, and `_next` past the last record.
-            self.end = self._next = reader.last_whole_commit(reader.mark())
+            mark = reader.mark()
+            self.end = self._next = reader.last_whole_commit(mark)
             self._file.truncate(self.end - self._base)
+            self._rewrite(max((mark or 0) - self._base, START))
             self._file.sync()
             env.files.sync_folder(reader.folder)
             self._publish(self.end)
             undo.pop_all()
+
+    def _rewrite(self, start: int) -> None:
+        """Pages whose fsync has failed can still be read, but no later fsync would store them."""
+        for at in range(start, self.end - self._base, _REWRITTEN_AT_ONCE):
+            self._file.write(at, self._file.read(at, _REWRITTEN_AT_ONCE))
+
+    def prepare(self, time: int) -> None:
+        """Call before each commit, with the time of the last. It finishes what was cut short."""
+        self.check()
+        if self._is_rolling or self.segment_size > self._env.settings.segment_bytes:
+            self.roll(time)
+        elif self._next > self.end:
+            self.abort()
 
     def append(
         self, notes: Mapping[str, Any], parts: Mapping[str, pa.RecordBatch], *, final: bool
@@ -65,7 +82,7 @@ class LogWriter:
         # An fsync reports a failure only once, so no other may run before this one's is noted.
         with self._sync_lock:
             try:
-                if not self._failure and self._file.size() > self.end - self._base:
+                if not self._failure and max(self._base + self._file.size(), self._next) > self.end:
                     self._file.truncate(self.end - self._base)
                     self._file.sync()
             except OSError as error:
@@ -115,16 +132,12 @@ class LogWriter:
         self.sync(self.end)
         path = self._reader.path(self.end)
         with self._sync_lock:
-            try:
-                self._env.files.put(path, [encode_number("segment", time)])
-                old, self._file = self._file, self._env.files.open(path, write=True)
-            except BaseException as error:
-                # The old segment must not grow past the start of a new one that may exist.
-                if path.exists():
-                    self._failure = error
-                raise
-            self._base = self.end
-            self.end = self._next = self._base + START
+            # The old segment must not grow past the start of a new one that may exist.
+            self._is_rolling = True
+            self._env.files.put(path, [encode_number("segment", time)])
+            old, new, end = self._file, self._env.files.open(path, write=True), self.end + START
+            self._file, self._base, self.end, self._next = new, self.end, end, end
+            self._is_rolling = False
             old.close()
 
     def trim(self, position: int, time: int) -> None:
@@ -133,11 +146,12 @@ class LogWriter:
         for base, following in pairwise(bases):
             if following > position or self._reader.time_before(following) >= time:
                 break
-            self._env.files.remove(self._reader.path(base))
             self._env.files.sync_folder(self._reader.folder)  # so that no hole can appear
+            self._env.files.remove(self._reader.path(base))
 
     def close(self) -> None:
         with self._sync_lock, self._file, self._mark:
             if not self._failure:
                 self._failure = EOFError("the table was closed")
-                self._mark.sync()
+                with suppress(OSError):  # the mark may lag
+                    self._mark.sync()

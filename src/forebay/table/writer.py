@@ -55,10 +55,11 @@ class TableWriter(TableReader):
         `held` gives a position from which the table must stay readable, whatever its retention.
         """
         super().__init__(env, folder, plan)
-        self._wake, self.held, self._is_busy = wake, held, False
+        self._wake, self.held = wake, held
         self._closed_before = 0  # memtables begun earlier may hold rows of an abandoned commit
         # Taken in this order. `_lock`, which guards the views, is innermost.
         self._write_lock = threading.RLock()
+        self._busy = threading.Lock()  # Ctrl-C could leave a flag set, but not a lock held
         self._compact_lock, self._flush_lock = threading.Lock(), threading.Lock()
         self._checkpoint_lock = threading.Lock()
         self._log = LogWriter(env, self.log)
@@ -79,10 +80,14 @@ class TableWriter(TableReader):
             self._sealed = self._checkpoint = checkpoint
 
     def alter(self, plan: Plan, save: Callable[[], None]) -> None:
-        """Switch to a changed definition, which `save` makes durable, between two commits."""
+        """Switch to a changed definition, which `save` makes durable, between two commits.
+
+        If `self.plan` is not the saved one afterwards, close the table and open it again.
+        """
         with self._turn(), self.exclusive(), self._compact_lock, self._flush_lock:
             save()
-            self._load(plan)
+            with suppress(OSError):
+                self._load(plan)
 
     def pin(self) -> View:
         return self._visible
@@ -102,27 +107,29 @@ class TableWriter(TableReader):
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
         """One atomic commit, durable and visible when the block ends."""
-        with disk_errors(f"write to table '{self.plan.table}'"), self._turn():
-            self._make_room()
-            folder = self.checkpoints.folder
-            sealed = max(self._sealed.position, self._closed_before)
-            transaction = Transaction(self.env, self._log, folder, self._head, sealed)
-            try:
-                yield transaction
-                view = transaction.finish()
-                with self._lock:
-                    self._head = view.based_on(self._checkpoint)
-                self._log.commit()
-            except BaseException:
-                if self._head.position > self._log.end:  # interrupted between the last two steps
-                    self._log.commit()
-                else:
-                    self._abandon(transaction)
-                raise
-            if transaction.runs or self._weight(self._sealed) > self.env.settings.memtable_bytes:
-                self._seal()
-        # Outside the lock, so that the next commit is merged meanwhile and may share the fsync.
-        self._publish(view)
+        try:
+            with disk_errors(f"write to table '{self.plan.table}'"), self._turn():
+                self._make_room()
+                folder, base = self.checkpoints.folder, self._head
+                sealed = max(self._sealed.position, self._closed_before)
+                transaction = Transaction(self.env, self._log, folder, base, sealed)
+                try:
+                    yield transaction
+                    self._commit(transaction)
+                except BaseException:
+                    if self._head.position > base.position:  # interrupted too late to take it back
+                        self._log.commit()
+                    else:
+                        self._abandon(transaction)
+                    raise
+            # Outside the lock, so that the next commit is merged meanwhile and may share the fsync.
+            self._publish(transaction.view)
+        except KeyboardInterrupt:
+            # Whoever looks now must see a commit that stays, or would write its rows again.
+            if (head := self._head).position <= self._log.end:
+                with suppress(Error):
+                    self._publish(head)
+            raise
         if transaction.runs:
             with suppress(OSError, Error):  # this only spares readers a long replay
                 self.flush()
@@ -131,31 +138,34 @@ class TableWriter(TableReader):
     def _turn(self) -> Iterator[None]:
         """The write lock, which the thread that holds it may not use for a second commit."""
         with self._write_lock:
-            if self._is_busy:
+            if self._busy.locked():
                 raise InvalidError(
                     f"the data of a write to '{self.plan.table}' tried to change that same table. "
                     "Do that before or after the write."
                 )
-            try:
-                self._is_busy = True
+            with self._busy:
                 yield
-            finally:
-                self._is_busy = False
+
+    def _commit(self, transaction: Transaction) -> None:
+        view = transaction.finish()
+        with self._lock:
+            self._head = view.based_on(self._checkpoint)
+        self._log.commit()
+        if transaction.runs or self._weight(self._sealed) > self.env.settings.memtable_bytes:
+            self._seal()
 
     def _abandon(self, transaction: Transaction) -> None:
-        self._log.abort()
-        transaction.discard()
         if transaction.has_indexed:
             self._closed_before = self._head.position
+        self._log.abort()
+        transaction.discard()
 
     def _weight(self, since: View) -> int:
         return self._head.ledger.weight_since(since.ledger)
 
     def _make_room(self) -> None:
         """Where background work has fallen behind, the writer does it, so memory stays bounded."""
-        self._log.check()
-        if self._log.segment_size > self.env.settings.segment_bytes:
-            self._log.roll(self._head.ledger.time)
+        self._log.prepare(self._head.ledger.time)
         if self._weight(self._checkpoint) > 3 * self.env.settings.memtable_bytes:
             self._seal()
             self.flush()
@@ -279,7 +289,7 @@ class TableWriter(TableReader):
         # A quiet table would otherwise never close its segment, nor flush its memtable.
         if self._log.segment_size and self._write_lock.acquire(blocking=False):
             try:
-                if not self._is_busy and self._first_time() < cutoff:
+                if not self._busy.locked() and self._first_time() < cutoff:
                     self._log.roll(self._head.ledger.time)
                     self._seal()
             finally:

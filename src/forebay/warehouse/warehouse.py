@@ -49,6 +49,7 @@ class Warehouse:
         self._catalog, self._catalog_bytes = Catalog(lake=lake), b""
         self._cache = ColumnCache(env.settings.cache_bytes)
         self._closed = False
+        self._is_in_doubt = False  # a power cut may leave another catalog than the one in memory
         self.upkeep = Upkeep(env, self.kept_tables)
         with disk_errors(f"open the warehouse {folder}"), ExitStack() as undo:
             if read_only:
@@ -80,6 +81,7 @@ class Warehouse:
                 "processes."
             )
         if "catalog" in files.names(self.folder):
+            files.sync_folder(self.folder)  # the last writer may have died before it could
             self._load()
         elif any(name.isdigit() for name in files.names(self.folder / "tables")):
             raise damaged(self.folder, "it has tables but no catalog")
@@ -107,12 +109,15 @@ class Warehouse:
         return self._last_root
 
     def _load(self) -> None:
-        path = self.folder / "catalog"
         try:
-            data = self.env.files.read(path)
+            data = self.env.files.read(self.folder / "catalog")
         except FileNotFoundError:
             raise NotFoundError(f"there is no warehouse at {self.folder}.") from None
+        self._adopt(data)
+
+    def _adopt(self, data: bytes) -> None:
         if data != self._catalog_bytes or not data:
+            path = self.folder / "catalog"
             self._catalog = Catalog.from_json(decode_document("catalog", data, path))
             self._catalog_bytes = data
             self._tables = {k: v for k, v in self._tables.items() if k in self._catalog.tables}
@@ -120,18 +125,35 @@ class Warehouse:
     def _save(self, catalog: Catalog) -> None:
         data = encode_document("catalog", catalog.to_json())
         try:
-            try:
-                self.env.files.put(self.folder / "catalog", [data])
-            finally:  # the file may have been replaced all the same
-                with self._lock, suppress(NotFoundError):
-                    self._load()
-        except OSError as error:
-            if self._catalog_bytes != data:
-                raise
-            raise UnknownOutcomeError(
-                f"the catalog of {self.folder} has changed, but perhaps not durably: {error}. "
-                "Reopen the warehouse and look."
-            ) from error
+            self.env.files.put(self.folder / "catalog", [data])
+            with self._lock:
+                self._adopt(data)
+                self._is_in_doubt = False
+        except BaseException as error:
+            if self._may_be_replaced(data) and isinstance(error, OSError):
+                raise UnknownOutcomeError(
+                    f"the catalog of {self.folder} may have changed, and not durably: {error}. "
+                    "Reopen the warehouse and look."
+                ) from error
+            raise
+
+    def _may_be_replaced(self, data: bytes) -> bool:
+        """Find out what a failed save has left."""
+        with self._lock:
+            was_in_doubt, self._is_in_doubt = self._is_in_doubt, True
+            if was_in_doubt:  # it only tried to settle the doubt
+                return False
+            with suppress(OSError, NotFoundError):
+                self._load()
+                self._is_in_doubt = self._catalog_bytes == data
+            return self._is_in_doubt
+
+    def _settle(self) -> None:
+        """Nothing may be built on a catalog that a power cut could take back."""
+        with self._lock:
+            if self._is_in_doubt:
+                with disk_errors(f"save the catalog of {self.folder}"):
+                    self._save(self._catalog)
 
     @property
     def catalog(self) -> Catalog:
@@ -154,6 +176,7 @@ class Warehouse:
             current = self.catalog.tables.get(table.id)
             if current is None:
                 raise NotFoundError(f"table '{table}' has been dropped.")
+            self._settle()
             opened = self._tables.get(table.id)
             if opened and (not self.read_only or opened.definition == current):
                 return opened
@@ -194,7 +217,9 @@ class Warehouse:
     def _changing(self) -> Iterator[Catalog]:
         self.check_writable()
         with self._ddl_lock, disk_errors("change the catalog"):
-            yield self.catalog
+            catalog = self.catalog
+            self._settle()
+            yield catalog
 
     def create_database(self, name: str, if_absent: bool) -> None:
         check_name(name, "database")
@@ -226,8 +251,8 @@ class Warehouse:
                 )
             table = replace(table, id=catalog.next_id, uuid=self.env.unique_name()).checked()
             compile_plan(table)
-            self._remove_dropped()
             self._check_lake_is_free(table)
+            self._remove_dropped()
             TableWriter.create(self.env, self._folder_of(table))
             self._save(self._catalog.with_table(table))
             self._prepare(table)
@@ -259,17 +284,24 @@ class Warehouse:
     def _switch(self, old: OpenTable, table: Definition) -> None:
         """Carry on under the definition that the catalog now holds."""
         old.keeper.retire()
-        if old.hot.plan.table != table:
-            old.hot.close()  # the next use opens it anew
-        with self._lock:
-            del self._tables[table.id]
-            if old.hot.plan.table == table:
-                self._tables[table.id] = OpenTable(old.hot, self._lake_of(table), self._cache)
+        try:
+            if old.hot.plan.table != table:
+                old.hot.close()  # the next use opens it anew
+        finally:
+            with self._lock:
+                del self._tables[table.id]
+                if old.hot.plan.table == table:
+                    self._tables[table.id] = OpenTable(old.hot, self._lake_of(table), self._cache)
 
     def _check_lake_is_free(self, table: Definition) -> None:
         lake = self._lake_of(table)
+        if not table.storage.lake_enabled:
+            return
+        for old in self._catalog.dropped:  # half removed, its lake would pass for a new one
+            if (old.database, old.name.lower()) == (table.database, table.name.lower()):
+                self._destroy(old)
         with lake_errors(lake):
-            if table.storage.lake_enabled and not lake.is_ours():
+            if not lake.is_ours():
                 raise InvalidError(
                     f"{lake.store.location} already holds another lake table. Move it away, or "
                     "choose another table name."
@@ -294,13 +326,18 @@ class Warehouse:
     def _drop(self, catalog: Catalog, tables: list[Definition]) -> None:
         for table in tables:
             catalog = catalog.without_table(table)
-        with self._lock:
-            opened = [self._tables[table.id] for table in tables if table.id in self._tables]
-            self._save(catalog)
-        for each in opened:
-            each.keeper.retire()
-            each.hot.close()
-        self._remove_dropped()
+        opened: list[OpenTable] = []
+        try:
+            with self._lock:
+                opened += [self._tables[table.id] for table in tables if table.id in self._tables]
+                self._save(catalog)
+        finally:
+            for each in opened:
+                if each.definition.id not in self._catalog.tables:  # even after a failure
+                    each.keeper.retire()
+                    each.hot.close()
+        with suppress(OSError):  # the drop is committed
+            self._remove_dropped()
 
     def _remove_dropped(self) -> None:
         """Remove the files of dropped tables, and of one whose creation was cut short."""
@@ -308,15 +345,19 @@ class Warehouse:
         files.remove_tree(self.folder / "tables" / str(catalog.next_id))
         for table in catalog.dropped:
             try:
-                files.remove_tree(self._folder_of(table))
-                lake = self._lake_of(table)
-                with lake_errors(lake):
-                    if table.has_had_lake and lake.is_ours():
-                        lake.destroy()
+                self._destroy(table)
             except (OSError, Error):
                 left.append(table)
         if len(left) < len(catalog.dropped):
-            self._save(replace(catalog, dropped=tuple(left)))
+            with suppress(OSError, UnknownOutcomeError):  # they are then removed once more
+                self._save(replace(catalog, dropped=tuple(left)))
+
+    def _destroy(self, dropped: Definition) -> None:
+        self.env.files.destroy(self._folder_of(dropped))
+        lake = self._lake_of(dropped)
+        with lake_errors(lake):
+            if dropped.has_had_lake and lake.is_ours():
+                lake.destroy()
 
     def close(self) -> None:
         with self._ddl_lock:

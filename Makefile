@@ -1,17 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
+FIRST ?= 0
+SCHEDULES ?= 10000
 BIN := $(VENV)/bin
 KERNELS := $(wildcard src/forebay/kernels/*.pyx src/forebay/kernels/*.pxd)
 READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java build/spark
 SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl
 
-.PHONY: demo test sanitize interop package lint clean
+.PHONY: demo test soak sanitize interop package lint clean
 
 demo: $(VENV)/installed
 	$(BIN)/forebay demo
 
 test: $(VENV)/dev
 	$(BIN)/pytest -q -n auto
+
+soak: $(VENV)/dev
+	PYTHONPATH=src:tests $(BIN)/python -m simulation $(FIRST) $(SCHEDULES)
 
 # Python is not built with the sanitizers, so they are preloaded, and every allocation uses malloc.
 sanitize: $(VENV)/dev

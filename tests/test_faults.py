@@ -1,9 +1,16 @@
 """Faults and odd uses at the seams between writing, definitions and retention."""
 
 import errno
+import linecache
 import shutil
+import sys
+from itertools import count
+from random import Random
 
 import pytest
+from simulation.disk import Disk
+from simulation.faults import Faults
+from simulation.process import Process
 from support import Clock, connect, run_due
 
 import forebay
@@ -173,3 +180,89 @@ def test_commits_that_change_nothing_do_not_pile_up_in_the_log(db, clock, tmp_pa
     wait(db, clock, 4)
     assert len(list(tmp_path.rglob("*.log"))) == 1
     assert db.table("t").last_sequence("idle") == 399
+
+
+class Machine:
+    """Opens a warehouse on a simulated disk."""
+
+    def __init__(self, folder):
+        self.folder, self.disk, self.faults = folder / "w", Disk(folder, 512), Faults(Random(0))
+
+    def connect(self):
+        files = Process(self.disk, self.faults)
+        return connect(self.folder, tiny=True, clock=Clock(), files=files, segment_bytes=500)
+
+    def keys_after_a_power_cut(self):
+        self.disk.root.cut_power(self.faults.random)
+        with self.connect() as db:
+            return scanned(db)
+
+
+def scanned(db):
+    return sorted(db.table("t").scan().to_arrow()["k"].to_pylist())
+
+
+def test_a_failed_fsync_stops_the_writes_of_its_table_until_reopening(tmp_path):
+    machine = Machine(tmp_path)
+    with machine.connect() as db:
+        db.sql(KEYED)
+        db.sql("CREATE TABLE other (k INT, v INT)")
+        assert scanned(db) == []
+        machine.faults.arm("failed fsync", after=0)
+        with pytest.raises(forebay.UnknownOutcomeError):
+            db.table("t").write(rows([1]))
+        machine.faults.calm()
+        with pytest.raises(forebay.UnavailableError, match="Reopen"):
+            db.table("t").write(rows([2]))
+        assert scanned(db) == []
+        assert db.table("other").write(rows([1])).rows == 1
+    with machine.connect() as db:
+        db.table("t").write(rows([3]))
+        found = scanned(db)
+    assert found in ([3], [1, 3])
+    assert machine.keys_after_a_power_cut() == found
+
+
+WRITE_PATH = ("table/writer.py", "table/transaction.py", "table/checkpoints.py", "log/writer.py")
+
+
+class CtrlC:
+    """Interrupts the nth line of the write path that has not run before."""
+
+    def __init__(self, nth):
+        self._nth, self._seen = nth, set()
+
+    def __call__(self, frame, event, _):
+        place = frame.f_code.co_filename, frame.f_lineno
+        if not place[0].endswith((*WRITE_PATH, "fs/files.py")):
+            return None
+        # A tracer also stops between a block and its `__exit__`, where Python takes no signal.
+        if event == "line" and not linecache.getline(*place).lstrip().startswith(("with ", "try:")):
+            self._seen.add(place)
+            if len(self._seen) > self._nth:
+                raise KeyboardInterrupt
+        return self
+
+
+@pytest.mark.parametrize("size", [2, 22], ids=["one record", "spilled"])
+def test_ctrl_c_at_any_line_of_a_write_leaves_the_table_usable(tmp_path, size):
+    outcomes, keys = set(), list(range(1, size + 1))
+    for nth in count():
+        machine, tracer = Machine(tmp_path), sys.gettrace()
+        with machine.connect() as db:
+            db.sql(KEYED)
+            db.table("t").write(rows([0]))
+            sys.settrace(CtrlC(nth))
+            try:
+                db.table("t").write(rows(keys))
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(tracer)
+            seen = scanned(db)
+            db.table("t").write(rows([99]))
+            assert scanned(db) == [*seen, 99], nth
+        assert machine.keys_after_a_power_cut() == [*seen, 99], nth
+        outcomes.add(tuple(seen))
+    assert outcomes == {(0,), (0, *keys)}

@@ -1,0 +1,72 @@
+"""Decides which file operation goes wrong, and how."""
+
+import errno
+from contextlib import contextmanager
+
+from simulation.disk import os_error
+
+KINDS = ("power cut", "kill", "interrupt", "error", "failed fsync", "full disk", "lake outage")
+READS = {"open", "read", "map", "list"}
+_NEED_SPACE = {"create", "append", "make folder", "link"}
+_READ_WEIGHT = 0.2  # reads are many, and a fault in one leaves less behind
+
+
+class Crash(BaseException):
+    """The process is gone, and whatever it tries while this unwinds has no effect."""
+
+
+class Faults:
+    def __init__(self, random):
+        self.random = random
+        self.fired, self.trace = [], []
+        self.calm()
+
+    def arm(self, kind, after):
+        """Strike once operations of that total weight have passed."""
+        self._kind, self._countdown = kind, after
+
+    def calm(self):
+        self._kind = self.lasting = None
+
+    def _due(self, operation, path):
+        if self.lasting and _can_strike(self.lasting, operation, path):
+            return self.lasting
+        if self._kind is None:
+            return None
+        self._countdown -= _READ_WEIGHT if operation in READS else 1
+        if self._countdown >= 0 or not _can_strike(self._kind, operation, path):
+            return None
+        kind, self._kind = self._kind, None
+        self.fired.append(kind)
+        if kind in ("full disk", "lake outage"):
+            self.lasting = kind
+        if self.random.random() < 0.25:  # another, while the first is being handled
+            self.arm(self.random.choice(KINDS), self.random.uniform(0, 4))
+        return kind
+
+    @contextmanager
+    def during(self, operation, path, partly=lambda: None):
+        """Surrounds an operation. `partly` does as much of it as a failure leaves done."""
+        kind = self._due(operation, path)
+        self.trace.append((operation, path, kind))
+        if kind is None:
+            yield
+            return
+        # A signal can come after the call, and a lake can do what it was asked and lose the reply.
+        if kind in ("interrupt", "lake outage") and self.random.random() < 0.5:
+            yield
+        elif kind != "interrupt" and (operation != "sync" or kind not in ("power cut", "kill")):
+            partly()
+        if kind in ("power cut", "kill"):
+            raise Crash(kind)
+        if kind == "interrupt":
+            raise KeyboardInterrupt
+        raise os_error(errno.ENOSPC if kind == "full disk" else errno.EIO, path)
+
+
+def _can_strike(kind, operation, path):
+    if kind == "failed fsync":
+        return operation in ("sync", "sync folder")
+    if kind == "full disk":
+        return operation in _NEED_SPACE
+    return kind != "lake outage" or "lake" in path.parts

@@ -1,0 +1,74 @@
+"""What a warehouse must hold. Each change gives a new value, so several can be possible at once."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+
+class Refused(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Table:
+    """Its rows are (p, k, v). The key is (p, k), and `p` may be the partition."""
+
+    kind: str  # "upsert", "sum" or "log"
+    partitioned: bool
+    has_lake: bool
+    life: int  # tells it from an earlier table of its name
+    rows: tuple = ()
+    added_columns: int = 0
+    sequence: int | None = None
+    drops: int = 0
+
+    def write(self, rows, sequence):
+        if sequence is not None:
+            if self.sequence is not None and sequence <= self.sequence:
+                return self
+            return replace(self.write(rows, None), sequence=sequence)
+        if self.kind == "log":
+            return replace(self, rows=tuple(sorted([*self.rows, *rows])))
+        values = {(p, k): v for p, k, v in self.rows}
+        for p, k, v in rows:
+            values[p, k] = v + (values.get((p, k), 0) if self.kind == "sum" else 0)
+        return replace(self, rows=tuple(sorted((*key, v) for key, v in values.items())))
+
+    def delete(self, keys):
+        return replace(self, rows=tuple(row for row in self.rows if row[:2] not in keys))
+
+    def drop_partition(self, p):
+        return replace(self, rows=tuple(r for r in self.rows if r[0] != p), drops=self.drops + 1)
+
+    def totals(self):
+        totals = Counter()
+        for _, k, v in self.rows:
+            totals[k] += v
+        return totals
+
+
+@dataclass(frozen=True)
+class World:
+    tables: dict = field(default_factory=dict)
+    has_job: bool = False
+
+    def table(self, name):
+        if name not in self.tables:
+            raise Refused
+        return self.tables[name]
+
+    def create(self, name, table):
+        if name in self.tables:
+            raise Refused
+        return replace(self, tables={**self.tables, name: table})
+
+    def change(self, name, change):
+        return replace(self, tables={**self.tables, name: change(self.table(name))})
+
+    def drop(self, name):
+        self.table(name)
+        return replace(self, tables={n: t for n, t in self.tables.items() if n != name})
+
+    def start_job(self):
+        if self.has_job:
+            raise Refused
+        return replace(self, has_job=True)

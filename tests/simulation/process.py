@@ -1,0 +1,145 @@
+"""The files as one process sees them: each call reaches the simulated disk, or a fault."""
+
+import errno
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from forebay.fs import File, Files
+from simulation.disk import Folder, Inode, os_error
+from simulation.faults import Crash
+
+_PAGE = 512  # a write that fails stops between two of these
+
+
+class OpenFile(File):
+    def __init__(self, process, path, inode):
+        self.path, self._process, self._inode = path, process, inode
+
+    def size(self):
+        return len(self._inode.cached)
+
+    def read(self, position, size):
+        with self._process.doing("read", self.path):
+            return bytes(self._inode.cached[position : position + size])
+
+    def write(self, position, data):
+        def torn():
+            stop = self._process.faults.random.randint(position, position + len(data))
+            if size := max(stop - stop % _PAGE - position, 0):
+                self._inode.write(position, data[:size])
+
+        data = bytes(data)
+        operation = "append" if position + len(data) > self.size() else "overwrite"
+        with self._process.doing(operation, self.path, torn):
+            self._inode.write(position, data)
+
+    write_through = write
+
+    def truncate(self, size):
+        with self._process.doing("truncate", self.path):
+            self._inode.truncate(size)
+
+    def sync(self):
+        random = self._process.faults.random
+        with self._process.doing("sync", self.path, lambda: self._inode.fail_sync(random)):
+            self._inode.sync()
+
+    def lock(self, *, shared=False, wait=False):
+        with self._process.doing("lock", self.path):
+            if not all(shared and other for other in self._inode.locks.values()):
+                assert not wait, f"{self.path} would be waited for for ever"
+                return False
+            self._inode.locks[self] = shared
+            self._process.locked.append(self)
+            return True
+
+    def close(self):
+        self._inode.locks.pop(self, None)
+
+
+class Process(Files):
+    def __init__(self, disk, faults):
+        self.disk, self.faults = disk, faults
+        self.locked, self.death = [], None
+
+    def kill(self, cause="kill"):
+        self.death = cause
+        for file in self.locked:
+            file.close()
+
+    @contextmanager
+    def doing(self, *operation):
+        if self.death:
+            raise Crash(self.death)
+        try:
+            with self.faults.during(*operation):
+                yield
+        except Crash as crash:
+            self.kill(str(crash))
+            raise
+
+    def _set(self, path, node):
+        self.disk.get(path.parent).change({path.name: node})
+
+    def open(self, path, *, write=False):
+        is_new = write and not self.disk.find(path)
+        with self.doing("create" if is_new else "open", path):
+            if is_new:
+                self._set(path, Inode(self.disk.sector))
+            return OpenFile(self, path, self.disk.get(path))
+
+    def map(self, path):
+        with self.doing("map", path):
+            return pa.py_buffer(bytes(self.disk.get(path).cached))
+
+    def stream(self, path):
+        return pa.BufferReader(self.map(path))
+
+    def names(self, folder):
+        with self.doing("list", folder):
+            return sorted(self.disk.get(folder).cached) if self.is_folder(folder) else []
+
+    def is_folder(self, path):
+        return isinstance(self.disk.find(path), Folder)
+
+    def _has_entries(self, folder):
+        return self.disk.get(folder) is self.disk.root or bool(self.disk.get(folder).cached)
+
+    def make_folder(self, path):
+        with self.doing("make folder", path):
+            if not self.is_folder(path):
+                self._set(path, Folder())
+
+    def sync_folder(self, path):
+        with self.doing("sync folder", path):
+            self.disk.get(path).sync()
+
+    def rename(self, old, new):
+        assert old.parent == new.parent
+        with self.doing("rename", new):
+            self.disk.get(old.parent).change({old.name: None, new.name: self.disk.get(old)})
+
+    def link(self, old, new):
+        with self.doing("link", new):
+            if self.disk.find(new):
+                raise os_error(errno.EEXIST, new)
+            self._set(new, self.disk.get(old))
+
+    def remove(self, path):
+        with self.doing("remove", path):
+            if self.disk.find(path):
+                self._set(path, None)
+
+    def remove_tree(self, path):
+        for name in self.names(path):
+            (self.remove_tree if self.is_folder(path / name) else self.remove)(path / name)
+        self.remove(path)
+
+    def put(self, path, pieces, *, exclusive=False):
+        if path.name != "iceberg.db":
+            return super().put(path, pieces, exclusive=exclusive)
+        # SQLite opens its file itself, so that one is real, and its commits count as durable.
+        with self.doing("create", path):
+            path.parent.mkdir(exist_ok=True)
+            return path.write_bytes(b"".join(pieces))

@@ -1,0 +1,152 @@
+"""One warehouse under faults, beside the worlds that it may be in.
+
+An acknowledged change happens in every world, and a refused one in none. One whose outcome is
+unknown doubles them. What a writer shows after reopening is the only world from then on.
+"""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from random import Random
+
+from support import TINY, Clock, run_due
+
+import forebay
+from forebay.fs import Environment
+from forebay.sql.session import LazyDuck, Session
+from forebay.warehouse import Warehouse
+from forebay.warehouse.upkeep import last_error
+from simulation.faults import Crash, Faults
+from simulation.model import Refused
+from simulation.process import Process
+from simulation.readers import Readers, matching
+
+SETTINGS = replace(
+    TINY,
+    background=False,
+    memtable_bytes=25_000,
+    segment_bytes=3_000,
+    block_rows=8,
+    tier_bytes=20_000,
+    lake_file_bytes=1_000,
+    row_group_rows=8,
+)
+_ERRORS = {"error", "failed fsync", "full disk", "lake outage"}
+
+
+class _SharedDuck(LazyDuck):
+    """DuckDB holds nothing of a warehouse, and starting it costs as much as a schedule."""
+
+    def close(self):
+        pass
+
+
+_DUCK = _SharedDuck()
+
+
+class Run:
+    def __init__(self, seed, folder, start):
+        self.random, self.folder, self.clock = Random(seed), folder, Clock()
+        self.faults, self.story = Faults(self.random), []
+        self.disk, self.worlds, self.clock.time = start.disk, [start.world], start.time
+        self.lake_format, self.has_totals = start.lake_format, start.has_totals
+        self.readers = Readers(self, start.streams)
+        self.db, self._processes, self._may_be_stopped = None, {}, False
+
+    def connect(self, read_only=False):
+        files = self._processes[read_only] = Process(self.disk, self.faults)
+        env = Environment(files, self.clock, Random(self.random.getrandbits(64)), SETTINGS)
+        db = forebay.Connection(Session(Warehouse(self.folder, env, read_only, None), _DUCK))
+        # The garbage collector must not close it at a moment that no seed decides.
+        _, close, arguments, _ = db._finalizer.detach()
+        db._finalizer = lambda: close(*arguments)
+        return db
+
+    def open(self):
+        def act():
+            self._may_be_stopped = False
+            db = self.connect()
+            if len(self.worlds) > 1:
+                has_job = bool(db._session.warehouse.catalog.jobs)
+                self.worlds = [w for w in matching(self.worlds, db) if w.has_job == has_job]
+            self.db = db
+
+        while self.db is None:
+            self.look("open", act)
+            if self.db is None:
+                self.faults.calm()
+                self._processes[False].kill()
+
+    def close(self):
+        db, self.db = self.db, None
+        try:
+            db.close()
+        finally:  # the process ends, whatever came of that
+            self._processes[False].kill()
+
+    def crash(self, kind):
+        self.story.append(kind)
+        self.db = None
+        self._processes[False].kill()
+        if kind == "power cut":
+            self._kill_readers()
+            self.disk.root.cut_power(self.random)
+
+    def _kill_readers(self):
+        self.readers.kill()
+        if reader := self._processes.pop(True, None):
+            reader.kill()
+
+    def look(self, text, act):
+        self.attempt(text, act, commits=False)
+
+    def attempt(self, text, act, change=lambda world: world, commits=True):
+        changed, before = [], len(self.faults.fired)
+        for world in self.worlds:
+            with suppress(Refused):
+                changed.append(change(world))
+        self.story.append(text)
+        try:
+            act()
+        except (Crash, KeyboardInterrupt, forebay.Error) as error:
+            self.story.append(f"  {error!r} after {self.faults.fired[before:]}")
+            if isinstance(error, forebay.Error):
+                self._check_cause(error, self.faults.fired[before:], len(changed))
+            if isinstance(error, Crash | KeyboardInterrupt | forebay.UnknownOutcomeError):
+                self.worlds += [world for world in changed if world not in self.worlds]
+            if isinstance(error, Crash):
+                if True in self._processes and self._processes[True].death:
+                    self._kill_readers()
+                self.crash(str(error))
+        else:
+            assert changed, "that should have been refused"
+            self.worlds = changed if commits else self.worlds
+        self._may_be_stopped |= bool(_ERRORS.intersection(self.faults.fired[before:]))
+
+    def _check_cause(self, error, fired, accepting):
+        if isinstance(error, forebay.InvalidError):
+            is_explained = accepting < len(self.worlds)
+        elif isinstance(error, forebay.UnavailableError | forebay.UnknownOutcomeError):
+            is_stopped = self._may_be_stopped and "Reopen" in str(error)
+            is_explained = is_stopped or self.faults.lasting or _ERRORS.intersection(fired)
+        else:
+            is_explained = False
+        if not is_explained:
+            raise AssertionError(f"no fault explains {error!r}") from error
+
+    def verify(self):
+        self.story.append("verify")
+        self.worlds = matching(self.worlds, self.db)
+
+    def verify_upkeep(self):
+        """Whatever the faults left behind, background work gets past it, and the job catches up."""
+        self.story.append("upkeep, and verify")
+        self.clock.advance(4000)
+        run_due(self.db)
+        problems = list(map(last_error, self.db._session.warehouse.kept_tables()))
+        assert not any(problems), problems
+        world = matching(self.worlds, self.db)[0]
+        if world.has_job:
+            rows = self.db.table("totals").scan().fetchall()
+            found, totals = Counter(dict(rows)), world.tables["a"].totals()
+            assert found == totals, (found, totals, self.db.sql("SHOW JOBS").fetchall())

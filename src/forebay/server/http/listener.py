@@ -1,0 +1,165 @@
+"""HTTP/1.1 on Tornado, with limits on size, connections and idle time.
+
+One thread moves all the bytes, so a slow client costs only its socket. Each whole request is
+answered on a thread of its own, which cannot keep the process from ending.
+"""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+from tornado.http1connection import HTTP1Connection
+from tornado.httpserver import HTTPServer
+from tornado.httputil import HTTPHeaders, HTTPMessageDelegate, ResponseStartLine
+from tornado.iostream import IOStream, StreamClosedError
+from tornado.netutil import bind_sockets
+
+from forebay.errors import Error, UnavailableError
+from forebay.server.http.messages import RefusedError, Request, Response
+from forebay.server.service import MIB, Config
+
+IDLE_SECONDS = 30.0  # to send the headers, to send the body, and to take the response
+_HEADER_BYTES, _BODY_BYTES = 32 << 10, MIB
+_SPARE_CONNECTIONS = 16  # beyond the limit, kept only to be told so
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_logger = logging.getLogger("forebay")
+
+
+class Listener:
+    def __init__(self, config: Config, port: int, answer: Callable[[Request], Response]) -> None:
+        logging.getLogger("tornado").setLevel(logging.CRITICAL)  # it quotes malformed headers
+        self._server = _Server(config, answer)
+        try:
+            sockets = bind_sockets(port, config.host)
+        except OSError:
+            raise UnavailableError(
+                f"cannot listen on {config.address(port)}. Choose another --http-port."
+            ) from None
+        self.port: int = sockets[0].getsockname()[1]
+        self._stopped: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=asyncio.run, args=[self._serve(sockets)], name="forebay-http", daemon=True
+        )
+        self._thread.start()
+
+    async def _serve(self, sockets: list[Any]) -> None:
+        self._server.add_sockets(sockets)
+        await asyncio.wrap_future(self._stopped)
+        self._server.stop()
+        if self._server.replies:
+            await asyncio.wait(self._server.replies, timeout=1)
+        await self._server.close_all_connections()
+
+    def stop(self) -> None:
+        self._stopped.set_result(None)
+        self._thread.join()
+
+
+class _Server(HTTPServer):
+    def initialize(  # type: ignore[override]
+        self, config: Config, answer: Callable[[Request], Response]
+    ) -> None:
+        super().initialize(
+            lambda request: None,  # `start_request` takes its place
+            ssl_options=config.tls.context() if config.tls else None,
+            idle_connection_timeout=IDLE_SECONDS,
+            body_timeout=IDLE_SECONDS,
+            max_header_size=_HEADER_BYTES,
+            max_body_size=_BODY_BYTES,
+            max_buffer_size=2 * _BODY_BYTES,
+        )
+        self.answer, self.limit = answer, config.limits.connections
+        self.is_admitted: dict[IOStream, bool] = {}
+        self.replies: set[asyncio.Task[None]] = set()  # these can outlive their connections
+
+    def handle_stream(self, stream: IOStream, address: Any) -> None:
+        if len(self.is_admitted) >= self.limit + _SPARE_CONNECTIONS:
+            return stream.close()
+        self.is_admitted[stream] = sum(self.is_admitted.values()) < self.limit
+        stream.set_nodelay(True)
+        return super().handle_stream(stream, address)
+
+    def on_close(self, server_conn: Any) -> None:
+        del self.is_admitted[server_conn.stream]
+        server_conn.stream.close()
+        super().on_close(server_conn)
+
+    def start_request(self, server_conn: object, request_conn: Any) -> HTTPMessageDelegate:
+        return _Exchange(self, request_conn)
+
+
+class _Exchange(HTTPMessageDelegate):
+    """One request and its response."""
+
+    def __init__(self, server: _Server, connection: HTTP1Connection) -> None:
+        self._server, self._connection, self._body = server, connection, bytearray()
+
+    async def headers_received(self, start_line: Any, headers: HTTPHeaders) -> None:
+        self._line, self._headers = start_line, headers
+        with suppress(ValueError):  # Tornado refuses that, and a chunked body that is too long
+            if int(headers.get("Content-Length", "0")) > _BODY_BYTES:
+                error = RefusedError(413, "the request is larger than 1 MiB. Send less.")
+                await self._send(Response.of_error(error), is_last=True)
+
+    def data_received(self, chunk: bytes) -> None:
+        self._body += chunk
+
+    def finish(self) -> None:
+        reply = asyncio.create_task(self._reply())
+        self._server.replies.add(reply)
+        reply.add_done_callback(self._server.replies.discard)
+
+    async def _reply(self) -> None:
+        server, stream = self._server, self._connection.stream
+        if not server.is_admitted.get(stream) or len(server.replies) > 2 * server.limit:
+            error = UnavailableError(
+                f"the server is at its limit of {server.limit} connections. Try again, or raise "
+                "--max-connections."
+            )
+            return await self._send(Response.of_error(error), is_last=True)
+        line, response = self._line, Future[Response]()
+        request = Request(line.method, line.path, self._headers, bytes(self._body), stream.closed)
+        response.set_running_or_notify_cancel()
+        threading.Thread(
+            target=lambda: response.set_result(self._answer(request)), daemon=True
+        ).start()
+        return await self._send(await asyncio.wrap_future(response))
+
+    def _answer(self, request: Request) -> Response:
+        try:
+            return self._server.answer(request)
+        except Error as error:
+            return Response.of_error(error)
+        except Exception as error:
+            _logger.exception("a request failed")
+            return Response.of_error(
+                Error(f"internal error in the server: {type(error).__name__}.")
+            )
+
+    async def _send(self, response: Response, is_last: bool = False) -> None:
+        headers = HTTPHeaders({**_HEADERS, **response.headers})
+        if response.status != HTTPStatus.NO_CONTENT:
+            headers["Content-Length"] = str(len(response.body))
+        if is_last:
+            headers["Connection"] = "close"
+        line = ResponseStartLine("HTTP/1.1", response.status, HTTPStatus(response.status).phrase)
+        body = None if self._line.method == "HEAD" else response.body
+        try:
+            async with asyncio.timeout(IDLE_SECONDS):
+                await self._connection.write_headers(line, headers, body)
+        except (TimeoutError, StreamClosedError):
+            is_last = True
+        if is_last:
+            self._connection.close()
+        else:
+            self._connection.finish()

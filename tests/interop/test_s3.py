@@ -281,3 +281,22 @@ def test_an_external_path_is_the_url_of_its_object(store, port, tmp_path):
     entries = [entry for path in paths for entry in avro.decode(store.read(path))]
     objects = {f"{store.location}/{path}" for path in store.walk() if path.endswith(".parquet")}
     assert {entry["_FILE"]["_EXTERNAL_PATH"] for entry in entries} == objects != set()
+
+
+@both_formats
+def test_a_backup_takes_the_lake_along_and_leaves_s3_alone(tmp_path, store, port, lake_format):
+    with create(tmp_path / "w", store, options(port), lake_format) as db:
+        for ids in ((1, 2), (2, 3)):
+            add(db, *ids)
+            db.table("t").tier()
+        assert db._check().to_pylist() == []
+        db.sql("CALL sys.backup(?)", [f"{tmp_path}/copy"])
+    before = store.walk()
+    with pytest.raises(forebay.InvalidError, match="without `lake`"):
+        forebay.connect(tmp_path / "copy", lake=store.location, lake_options=options(port))
+    with forebay.connect(tmp_path / "copy") as copy:
+        add(copy, 1)
+        copy.table("t").tier()
+        assert counts(copy, "t$lake") == {1: 2, 2: 2, 3: 1}
+        assert copy._check().to_pylist() == []
+    assert store.walk() == before

@@ -4,6 +4,7 @@ import errno
 import linecache
 import shutil
 import sys
+from contextlib import contextmanager
 from itertools import count
 from random import Random
 
@@ -185,12 +186,19 @@ def test_commits_that_change_nothing_do_not_pile_up_in_the_log(db, clock, tmp_pa
 class Machine:
     """Opens a warehouse on a simulated disk."""
 
-    def __init__(self, folder):
-        self.folder, self.disk, self.faults = folder / "w", Disk(folder, 512), Faults(Random(0))
+    def __init__(self, folder, seed=0, **settings):
+        self.folder, self.disk, self.settings = folder / "w", Disk(folder, 512), settings
+        self.faults = Faults(Random(seed), repeats=0)
 
     def connect(self):
         files = Process(self.disk, self.faults)
-        return connect(self.folder, tiny=True, clock=Clock(), files=files, segment_bytes=500)
+        return connect(self.folder, clock=Clock(), files=files, **self.settings)
+
+    @contextmanager
+    def failing(self, kind, after):
+        self.faults.arm(kind, after)
+        yield
+        self.faults.calm()
 
     def keys_after_a_power_cut(self):
         self.disk.root.cut_power(self.faults.random)
@@ -202,16 +210,15 @@ def scanned(db):
     return sorted(db.table("t").scan().to_arrow()["k"].to_pylist())
 
 
-def test_a_failed_fsync_stops_the_writes_of_its_table_until_reopening(tmp_path):
-    machine = Machine(tmp_path)
+@pytest.mark.parametrize("seed", range(6))  # for what becomes of the pages
+def test_a_failed_fsync_stops_the_writes_of_its_table_until_reopening(tmp_path, seed):
+    machine = Machine(tmp_path, seed)
     with machine.connect() as db:
         db.sql(KEYED)
         db.sql("CREATE TABLE other (k INT, v INT)")
         assert scanned(db) == []
-        machine.faults.arm("failed fsync", after=0)
-        with pytest.raises(forebay.UnknownOutcomeError):
+        with machine.failing("failed fsync", after=0), pytest.raises(forebay.UnknownOutcomeError):
             db.table("t").write(rows([1]))
-        machine.faults.calm()
         with pytest.raises(forebay.UnavailableError, match="Reopen"):
             db.table("t").write(rows([2]))
         assert scanned(db) == []
@@ -221,6 +228,23 @@ def test_a_failed_fsync_stops_the_writes_of_its_table_until_reopening(tmp_path):
         found = scanned(db)
     assert found in ([3], [1, 3])
     assert machine.keys_after_a_power_cut() == found
+
+
+def test_a_table_whose_creation_was_in_doubt_keeps_its_writes(tmp_path):
+    doubts = 0
+    for nth in range(40):
+        machine = Machine(tmp_path, nth)
+        with machine.connect() as db:
+            with machine.failing("failed fsync", after=nth):
+                try:
+                    db.sql(KEYED)
+                except forebay.UnknownOutcomeError:
+                    doubts += 1
+                except forebay.UnavailableError:
+                    continue
+            db.table("t").write(rows([1]))
+        assert machine.keys_after_a_power_cut() == [1]
+    assert doubts
 
 
 WRITE_PATH = ("table/writer.py", "table/transaction.py", "table/checkpoints.py", "log/writer.py")
@@ -248,7 +272,7 @@ class CtrlC:
 def test_ctrl_c_at_any_line_of_a_write_leaves_the_table_usable(tmp_path, size):
     outcomes, keys = set(), list(range(1, size + 1))
     for nth in count():
-        machine, tracer = Machine(tmp_path), sys.gettrace()
+        machine, tracer = Machine(tmp_path, tiny=True, segment_bytes=500), sys.gettrace()
         with machine.connect() as db:
             db.sql(KEYED)
             db.table("t").write(rows([0]))

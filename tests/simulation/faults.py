@@ -16,8 +16,8 @@ class Crash(BaseException):
 
 
 class Faults:
-    def __init__(self, random):
-        self.random = random
+    def __init__(self, random, repeats=0.25):
+        self.random, self._repeats = random, repeats
         self.fired, self.trace = [], []
         self.calm()
 
@@ -40,7 +40,7 @@ class Faults:
         self.fired.append(kind)
         if kind in ("full disk", "lake outage"):
             self.lasting = kind
-        if self.random.random() < 0.25:  # another, while the first is being handled
+        if self.random.random() < self._repeats:  # another, while the first is being handled
             self.arm(self.random.choice(KINDS), self.random.uniform(0, 4))
         return kind
 

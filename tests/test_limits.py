@@ -157,6 +157,14 @@ def test_a_write_is_taken_in_slices_of_bounded_bytes(name):
     assert max(lengths) * len(TEXT) <= 22_000
 
 
+def test_a_value_that_holds_itself_is_refused(db):
+    db.sql("CREATE TABLE t (xs ARRAY<INT>)")
+    endless = []
+    endless.append(endless)
+    with pytest.raises(InvalidError, match="cannot hold"):
+        db.table("t").write([{"xs": endless}])
+
+
 def buffered(view):
     layers = view.trees["rows"].layers
     return sum(layer.bytes for layer in layers if isinstance(layer, Memtable))

@@ -188,6 +188,7 @@ def test_a_statement_gives_a_result_or_a_forebay_error(tmp_path, monkeypatch, se
         "SELECT CAST(1 AS VARIANT(``))",
         "SELECT CAST(X'00FF' AS UUID)",
         "SELECT 1 JOIN l ON TRUE",
+        "SELECT * FROM MAP['a', 1] l",
     ],
 )
 def test_a_fault_below_the_front_end_is_restated(db, text):

@@ -40,6 +40,8 @@ def _loose(values: Sequence[Any], target: DataType, zone: str) -> pa.Array:
         return _loose([None if type(v).__name__ in _NULLS else v for v in values], target, zone)
     if target.root in types.NESTED:
         return _nested(values, target, zone)
+    if any(issubclass(kind, list | tuple | dict) for kind in kinds):
+        raise TypeError("not a scalar")  # Arrow would crash on one that holds itself
     if len(kinds) <= 1 and not any(issubclass(kind, datetime) for kind in kinds):
         return _alike(values, target)
 

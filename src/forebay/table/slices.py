@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from forebay.catalog.limits import MAX_TYPE_NESTING
 from forebay.errors import InvalidError
 from forebay.fs import Settings
 
@@ -89,13 +90,15 @@ def _listed(rows: Iterator[Any], settings: Settings) -> Iterator[list[Mapping[st
         yield held
 
 
-def _python_bytes(value: object) -> int:
+def _python_bytes(value: object, depth: int = 0) -> int:
     if isinstance(value, str | bytes):
         return len(value)
+    if depth > 2 * MAX_TYPE_NESTING:  # it may hold itself, and no column takes it
+        return 0
     if isinstance(value, list | tuple) and value:
-        return len(value) * _python_bytes(value[0])
+        return len(value) * _python_bytes(value[0], depth + 1)
     if isinstance(value, dict):
-        return sum(map(_python_bytes, value.values()))
+        return sum(_python_bytes(each, depth + 1) for each in value.values())
     return value.nbytes if isinstance(value, np.ndarray) else 8
 
 

@@ -66,8 +66,9 @@ def plain_select(tree: exp.Expr) -> exp.Select:
             refuse(f"reading '{table.name}'")
         if table.alias_column_names:
             refuse("naming columns in a table's alias")
-    if not tree.args.get("from_"):
-        raise InvalidError("the query needs FROM and a table to follow.")
+    clauses = [tree.args.get("from_"), *(tree.args.get("joins") or ())]
+    if not all(clause and isinstance(clause.this, exp.Table) for clause in clauses):
+        raise InvalidError("a streaming query needs the name of a table after FROM and each JOIN.")
     if source_of(tree).args.get("version"):
         refuse("FOR SYSTEM_TIME AS OF on the source")
     return tree

@@ -10,6 +10,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from servers import remote
 from support import Clock, connect
 
 import forebay
@@ -22,16 +23,21 @@ ROWS = [{"id": 1, "name": "a", "n": 10}, {"id": 2, "name": None, "n": None}]
 LARGE = "SELECT range AS id FROM range(3000000)"
 
 
+@pytest.fixture(scope="module", params=[lambda db: db, remote], ids=["embedded", "remote"])
+def door(request):
+    return request.param
+
+
 @pytest.fixture
-def db(tmp_path):
-    with connect(tmp_path, tiny=True, clock=Clock()) as connection:
+def db(tmp_path, door):
+    with door(connect(tmp_path, tiny=True, clock=Clock())) as connection:
         connection.sql(CREATE)
         yield connection
 
 
 @pytest.fixture(scope="module")
-def filled(tmp_path_factory):
-    with connect(tmp_path_factory.mktemp("filled"), clock=Clock()) as connection:
+def filled(tmp_path_factory, door):
+    with door(connect(tmp_path_factory.mktemp("filled"), clock=Clock())) as connection:
         connection.sql(CREATE)
         connection.table("t").write(ROWS)
         yield connection
@@ -327,7 +333,7 @@ def test_lake_folder_is_remembered_and_cannot_move(tmp_path):
         forebay.connect(tmp_path / "w", lake=tmp_path / "elsewhere")
 
 
-def test_threads_lose_no_write_and_see_whole_commits(tmp_path):
+def test_threads_lose_no_write_and_see_whole_commits(tmp_path, door):
     def work(_):
         cursor = db.cursor()
         for _ in range(5):
@@ -335,7 +341,7 @@ def test_threads_lose_no_write_and_see_whole_commits(tmp_path):
             cursor.sql("UPDATE t SET n = n + 1 WHERE id = 1")
             assert cursor.sql("SELECT COUNT(DISTINCT n) FROM sums").fetchall() == [(1,)]
 
-    with connect(tmp_path, tiny=True) as db, ThreadPoolExecutor(4) as pool:
+    with door(connect(tmp_path, tiny=True)) as db, ThreadPoolExecutor(4) as pool:
         db.sql(CREATE)
         db.sql(SUMS)
         db.table("t").write(ROWS)

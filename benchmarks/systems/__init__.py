@@ -30,6 +30,7 @@ class System(NamedTuple):
 
 SYSTEMS = {
     "forebay": System("forebay", "Forebay", "fsync, with the full changelog"),
+    "forebay-server": System("served", "Served", "the same, through `forebay serve`"),
     "duckdb": System("duckdb", "DuckDB", "fsync of the WAL"),
     "sqlite": System("sqlite", "SQLite", "fsync of the WAL"),
     "rocksdb": System("rocksdb", "RocksDB", "fsync of the WAL"),

@@ -1,7 +1,11 @@
 """Errors, grouped by what the caller does next."""
 
 import difflib
-from collections.abc import Iterable
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 
 class Error(Exception):
@@ -34,6 +38,30 @@ class CorruptionError(Error):
 
 class OptionWarning(UserWarning):
     """A tuning option of Fluss, Paimon or Flink was accepted but has no meaning here."""
+
+
+_collected: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
+
+
+def warn(message: str) -> None:
+    """Give an OptionWarning at the line that called into forebay."""
+    if (collected := _collected.get()) is not None:
+        return collected.append(message)
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("forebay."):
+        frame, level = frame.f_back, level + 1
+    return warnings.warn(message, OptionWarning, stacklevel=level)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Hold back this thread's warnings, for a server to pass on to its client."""
+    collected: list[str] = []
+    token = _collected.set(collected)
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Connections to a warehouse."""
 
 import os
+import re
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -17,8 +18,9 @@ from forebay.fs import Environment
 from forebay.fs.formats import disk_errors
 from forebay.lake.options import checked_options, checked_url
 from forebay.lake.s3 import require_botocore
-from forebay.sql.session import Session
+from forebay.sql.session import Output, Session
 from forebay.warehouse import Warehouse
+from forebay.warehouse.check import check
 from forebay.warehouse.status import status
 
 
@@ -28,20 +30,40 @@ def connect(
     read_only: bool = False,
     lake: str | os.PathLike[str] | None = None,
     lake_options: Mapping[str, str] | None = None,
+    token: str | None = None,
 ) -> "Connection":
-    """Open the warehouse in a folder, which is made if it is absent.
+    """Open the warehouse in a folder, which is made if it is absent, or at a server's URL.
 
     One connection may write to a warehouse, from any number of threads. Any number of
     `read_only` ones, in any process, see each of its commits.
 
     `lake` is the folder or `s3://` URL for lake tables, if not the warehouse's own folder.
     `lake_options` has pyiceberg's properties for S3 and for an Iceberg catalog. The warehouse
-    remembers both, except for credentials.
+    remembers both, except for credentials. `token` is for a server, and by default FOREBAY_TOKEN.
     """
+    if is_url(target):
+        if lake is not None or lake_options is not None:
+            raise InvalidError("the server has chosen its lake. Connect without `lake` options.")
+        from forebay.api.remote.connection import RemoteConnection
+
+        return RemoteConnection(str(target), _token(token), bool(read_only))
+    if token is not None:
+        raise InvalidError("`token` is for a server's URL, and a folder takes none. Leave it out.")
     location = None if lake is None else _lake_location(lake)
     options = checked_options({} if lake_options is None else lake_options)
     warehouse = Warehouse(_folder(target), Environment(), read_only, location, options)
     return Connection(Session(warehouse))
+
+
+def is_url(target: object) -> bool:
+    return isinstance(target, str) and target.startswith(("grpc://", "grpc+tls://"))
+
+
+def _token(token: object) -> str | None:
+    token = os.environ.get("FOREBAY_TOKEN") or None if token is None else token
+    if token is None or (isinstance(token, str) and re.fullmatch("[!-~]+", token)):
+        return token
+    raise InvalidError("a token is ASCII text with no space. Pass one of the server's.")
 
 
 def _lake_location(lake: str | os.PathLike[str]) -> str:
@@ -55,7 +77,7 @@ def _lake_location(lake: str | os.PathLike[str]) -> str:
 def _folder(target: str | os.PathLike[str]) -> Path:
     text = os.fspath(target) if isinstance(target, str | os.PathLike) else ""
     if "://" in text or text.startswith("s3:/"):  # not quoted, as it may hold credentials
-        raise InvalidError("a URL is not a folder. Pass the path of a local one.")
+        raise InvalidError("a URL is not a folder. Pass a local path, or grpc://host:port.")
     if not text or "\0" in text:
         raise InvalidError(f"{target!r} is not a folder. Pass the path of a local one.")
     return Path(text).expanduser().absolute()
@@ -88,17 +110,35 @@ class Connection:
 
     def sql(self, text: str, params: Sequence[Any] | None = None) -> Result:
         """Run one statement now. Each `?` in it takes the next of `params`."""
-        from forebay.sql.execute import execute
-
         params = () if params is None else params
         if not isinstance(text, str) or not isinstance(params, list | tuple):
             raise InvalidError("sql() takes the statement as a string, and a list of parameters.")
-        return Result(execute(self._session, text, params), self)
+        return Result(self._execute(text, params), self)
 
     def table(self, name: str) -> Table:
         """The table `name` of the current database, or `database.name`."""
         if not isinstance(name, str):
             raise InvalidError("table() takes the table's name as a string.")
+        return self._table(name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # The rest touches the warehouse, and so a remote connection does it in its own way.
+
+    @property
+    def _zone(self) -> str:
+        return self._session.zone
+
+    def _execute(self, text: str, params: Sequence[Any]) -> Output:
+        from forebay.sql.execute import execute
+
+        return execute(self._session, text, params)
+
+    def _table(self, name: str) -> Table:
         return Table(self, self._session.table(name))
 
     def cursor(self) -> "Connection":
@@ -115,8 +155,5 @@ class Connection:
     def _status(self) -> pa.Table:
         return status(self._session.warehouse)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _check(self) -> pa.Table:
+        return check(self._session.warehouse)

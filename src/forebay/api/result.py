@@ -122,7 +122,7 @@ class Result:
             return f"<forebay.Result streaming {', '.join(self.schema.names)}>"
         rows: list[tuple[str, ...]] = []
         for batch in self._read(float("inf")):
-            texts = map(_texts, batch[: _SHOWN_ROWS + 1].columns)
+            texts = map(as_texts, batch[: _SHOWN_ROWS + 1].columns)
             rows += zip(*(map(_cell, column) for column in texts), strict=True)
             if len(rows) > _SHOWN_ROWS:
                 break
@@ -133,7 +133,7 @@ class Result:
         return "\n".join([*lines, *["..."] * (len(rows) > _SHOWN_ROWS)])
 
 
-def _texts(column: pa.Array) -> list[str | None]:
+def as_texts(column: pa.Array) -> list[str | None]:
     """A query can give types that no table stores. Those print as Python or Arrow has them."""
     with suppress(*MISFITS):
         return list(to_text(column).to_pylist())

@@ -20,8 +20,8 @@ from forebay.read import OpenTable, Pinned
 from forebay.read.feed import Feed
 from forebay.read.position import Position
 from forebay.sql.session import Output
-from forebay.table import View
-from forebay.table.inputs import Bookmark, delete, write
+from forebay.table import TableWriter
+from forebay.table.inputs import Bookmark, Written, delete, write
 from forebay.table.keys import to_keys
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Commit:
     position: str  # where a stream starts, to get exactly the changes after it
 
 
-def _name(value: object, role: str) -> str:
+def checked_name(value: object, role: str) -> str:
     if not (isinstance(value, str) and value and value.isprintable()):
         raise InvalidError(f"`{role}` must be a name, such as 'crm'.")
     return value
@@ -51,17 +51,6 @@ class Table:
 
     def __repr__(self) -> str:
         return f"<forebay.Table {self._identity}>"
-
-    def _open(self) -> OpenTable:
-        return self._connection._session.warehouse.open(self._identity)
-
-    def _pin(self) -> Pinned:
-        with disk_errors(f"read table '{self._identity}'"):
-            return self._open().pin()
-
-    @property
-    def _definition(self) -> Definition:
-        return self._open().definition
 
     @property
     def schema(self) -> pa.Schema:
@@ -82,72 +71,42 @@ class Table:
         those. Columns match by name, and `_change_type` may carry change events. A `sequence` at
         or below the last one of that `writer` is skipped.
         """
-        session, numbered = self._connection._session, None
+        numbered = None
         if writer is not None or sequence is not None:
             if not isinstance(sequence, Integral) or not -(2**63) <= int(sequence) < 2**63:
                 raise InvalidError("pass both `writer`, a name, and `sequence`, a 64-bit integer.")
-            numbered = _name(writer, "writer"), int(sequence)
-        if source is not None:
-            _name(source, "source")
-        target = session.warehouse.writer(self._identity)
-        return self._commit(*write(target, data, source or session.source, session.zone, numbered))
-
-    def _bookmark(self, name: str) -> str | None:
-        return self._pin().view.ledger.bookmarks.get(name)
+            numbered = checked_name(writer, "writer"), int(sequence)
+        return self._write(data, _source(source), numbered)
 
     def _write_up_to(self, bookmark: Bookmark, data: object, source: str | None) -> Commit:
-        session = self._connection._session
-        target = session.warehouse.writer(self._identity)
-        source = session.source if source is None else _name(source, "source")
-        return self._commit(*write(target, data, source, session.zone, bookmark=bookmark))
+        return self._write(data, _source(source), bookmark=bookmark)
 
     def last_sequence(self, writer: str) -> int | None:
         """The sequence of a writer's last commit, or None if it has made none."""
-        return self._pin().view.ledger.writers.get(_name(writer, "writer"))
+        return self._last_sequence(checked_name(writer, "writer"))
 
     def delete(self, keys: object) -> Commit:
         """Write a delete for each key. The merge engine decides what a delete does."""
-        session = self._connection._session
-        batch = to_keys(self._definition, keys, zone=session.zone)
-        return self._commit(
-            *delete(session.warehouse.writer(self._identity), batch, session.source)
-        )
-
-    def _commit(self, view: View, rows: int, skipped: bool) -> Commit:
-        return Commit(rows, skipped, Position(view.position).text(self._identity))
+        return self._delete(to_keys(self._identity, keys, zone=self._connection._zone))
 
     def get(self, key: object) -> dict[str, Any] | None:
         """The row of a key, which is a scalar, a tuple in the key's order, or a dict."""
-        rows: list[dict[str, Any]] = self._lookup([key], prefixes=False).to_pylist()
+        keys = to_keys(self._identity, [key], zone=self._connection._zone)
+        rows: list[dict[str, Any]] = self._find(keys).to_pylist()
         return rows[0] if rows else None
 
     def lookup(self, keys: object) -> pa.Table:
         """The rows found for many keys, in their order, or for many bucket keys, in no order."""
-        return self._lookup(keys, prefixes=True)
-
-    def _lookup(self, keys: object, prefixes: bool) -> pa.Table:
-        pinned, zone = self._pin(), self._connection._session.zone
-        table = pinned.view.plan.table
-        batch = to_keys(table, keys, zone=zone, prefixes=prefixes)
-        return pa.Table.from_batches(pinned.lookup(batch), table.schema)
+        return self._find(to_keys(self._identity, keys, zone=self._connection._zone, prefixes=True))
 
     def scan(self, columns: Sequence[str] | None = None, where: str | None = None) -> Result:
         """Read the table as of its last commit, from both tiers. `where` is a SQL predicate."""
-        definition = self._definition
         is_list = isinstance(columns, Collection) and not isinstance(columns, str | Mapping)
         if columns is not None and not (is_list and len(columns)):
             raise InvalidError("`columns` must be a list of at least one column name.")
-        names = (
-            definition.schema.names if columns is None else definition.resolve(map(str, columns))
-        )
-        schema = pa.schema(map(definition.schema.field, names))
-        if where is not None:
-            from forebay.sql.query import filtered
-
-            return Result(filtered(self._connection._session, definition, schema, where), self)
-        with disk_errors(f"read table '{definition}'"):
-            scan = self._open().pin().rows(schema, {})
-        return Result(Output(schema, (conform(batch, schema) for batch in scan.batches())), self)
+        if not isinstance(where, str | None):
+            raise InvalidError("`where` must be a SQL predicate, such as 'id > 10'.")
+        return Result(self._scan(None if columns is None else list(map(str, columns)), where), self)
 
     def stream(self, start: str | datetime = "full", *, follow: bool = True) -> Stream:
         """The table's changes, each once.
@@ -160,14 +119,14 @@ class Table:
                 "`start` must be 'full', 'earliest', 'latest', a time or a position."
             )
         if isinstance(start, datetime) and start.tzinfo is None:
-            start = start.replace(tzinfo=ZoneInfo(self._connection._session.zone))
-        feed = Feed(self._open, start)
-        with disk_errors(f"read table '{self._identity}'"):
-            return Stream(feed, None if follow else self._open().hot.end())
+            start = start.replace(tzinfo=ZoneInfo(self._connection._zone))
+        return self._stream(start, bool(follow))
+
+    # The rest touches the warehouse, and so a remote table does it in its own way.
 
     def tier(self) -> None:
         """Move every commit so far into the lake now."""
-        self._connection._session.warehouse.check_writable()
+        self._connection._session.check_writable()
         self._open().require_lake().tier()
 
     @property
@@ -176,3 +135,71 @@ class Table:
         lake = self._open().require_lake().lake
         with lake_errors(lake):
             return lake.location()
+
+    def _open(self) -> OpenTable:
+        return self._connection._session.warehouse.open(self._identity)
+
+    def _pin(self) -> Pinned:
+        with disk_errors(f"read table '{self._identity}'"):
+            return self._open().pin()
+
+    def _writer(self) -> TableWriter:
+        self._connection._session.check_writable()
+        return self._open().writer
+
+    @property
+    def _definition(self) -> Definition:
+        return self._open().definition
+
+    def _write(
+        self,
+        data: object,
+        source: str | None,
+        sequence: tuple[str, int] | None = None,
+        bookmark: Bookmark | None = None,
+    ) -> Commit:
+        session = self._connection._session
+        source, zone = source or session.source, session.zone
+        return self._commit(
+            write(self._writer(), data, source, zone, sequence, bookmark, session.request)
+        )
+
+    def _delete(self, keys: pa.RecordBatch) -> Commit:
+        session = self._connection._session
+        return self._commit(delete(self._writer(), keys, session.source, session.request))
+
+    def _commit(self, written: Written) -> Commit:
+        return Commit(
+            written.rows, written.skipped, Position(written.position).text(self._identity)
+        )
+
+    def _bookmark(self, name: str) -> str | None:
+        return self._pin().view.ledger.bookmarks.get(name)
+
+    def _last_sequence(self, writer: str) -> int | None:
+        return self._pin().view.ledger.writers.get(writer)
+
+    def _find(self, keys: pa.RecordBatch) -> pa.Table:
+        pinned = self._pin()
+        return pa.Table.from_batches(pinned.lookup(keys), pinned.view.plan.table.schema)
+
+    def _scan(self, names: list[str] | None, where: str | None) -> Output:
+        definition = self._definition
+        wanted = definition.schema.names if names is None else definition.resolve(names)
+        schema = pa.schema(map(definition.schema.field, wanted))
+        if where is not None:
+            from forebay.sql.query import filtered
+
+            return filtered(self._connection._session, definition, schema, where)
+        with disk_errors(f"read table '{definition}'"):
+            scan = self._open().pin().rows(schema, {})
+        return Output(schema, (conform(batch, schema) for batch in scan.batches()))
+
+    def _stream(self, start: str | datetime, follow: bool) -> Stream:
+        feed = Feed(self._open, start)
+        with disk_errors(f"read table '{self._identity}'"):
+            return Stream(feed, None if follow else self._open().hot.end())
+
+
+def _source(source: object) -> str | None:
+    return None if source is None else checked_name(source, "source")

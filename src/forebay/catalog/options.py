@@ -1,11 +1,10 @@
 """Table options: which exist, and how their values are read."""
 
 import re
-import warnings
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
-from forebay.errors import InvalidError, OptionWarning, did_you_mean
+from forebay.errors import InvalidError, did_you_mean, warn
 
 ALTERABLE = (
     "snapshot.time-retained",
@@ -82,7 +81,7 @@ def check_names(keys: Collection[str]) -> None:
             continue
         if not any(fnmatchcase(key, pattern) for pattern in _TUNING.split()):
             raise InvalidError(f"option '{key}' is not supported.{did_you_mean(key, KNOWN)}")
-        warnings.warn(f"option '{key}' has no effect in forebay", OptionWarning, stacklevel=2)
+        warn(f"option '{key}' has no effect in forebay")
 
 
 class Options:

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -38,7 +38,9 @@ class DateOrder(StrEnum):
     MDY = "mdy"
 
 
-Warehouse = Annotated[str, typer.Argument(metavar="WAREHOUSE", help="The warehouse's folder.")]
+Warehouse = Annotated[
+    str, typer.Argument(metavar="WAREHOUSE", help="The warehouse's folder, or a server's URL.")
+]
 FormatOption = Annotated[
     Format, typer.Option("--format", help="How to print rows. json is one object per line.")
 ]
@@ -179,6 +181,55 @@ def status(warehouse: Warehouse, output_format: FormatOption = Format.TABLE) -> 
     from forebay.cli.status import run_status
 
     run_status(warehouse, Printer(output_format))
+
+
+@app.command()
+def check(
+    warehouse: Warehouse,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Rebuild what can be rebuilt. It deletes nothing.")
+    ] = False,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """Verify every checksum, and that the state, the log and the lake agree."""
+    from forebay.cli.check import run_check
+    from forebay.cli.output import Printer
+
+    run_check(warehouse, repair, Printer(output_format))
+
+
+def _port(help_: str) -> Any:
+    return typer.Option(metavar="PORT", min=0, max=65535, help=f"{help_} 0 takes any free port.")
+
+
+@app.command()
+def serve(
+    warehouse: Annotated[str, typer.Argument(metavar="WAREHOUSE", help="The warehouse's folder.")],
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs tokens or --insecure.")
+    ] = "127.0.0.1",
+    flight_port: Annotated[int, _port("For forebay.connect and Flight SQL drivers.")] = 8815,
+    http_port: Annotated[int, _port("For the page, metrics and Iceberg REST.")] = 8816,
+    tokens: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Lines of `read TOKEN` or `write TOKEN`.")
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Let anyone in, on any address.")
+    ] = False,
+    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="In PEM.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="In PEM.")] = None,
+    max_request_mb: Annotated[int, typer.Option(min=1, help="The data of one write.")] = 1024,
+    max_query_mb: Annotated[int, typer.Option(min=32, help="The memory of all queries.")] = 2048,
+    max_query_seconds: Annotated[int, typer.Option(min=1, help="Streams have no limit.")] = 600,
+    max_connections: Annotated[int, typer.Option(min=1, help="At work at one time.")] = 256,
+) -> None:
+    """Serve a warehouse to many clients, until SIGTERM or Ctrl-C."""
+    from forebay.cli.serve import configured, run_serve
+    from forebay.server.service import MIB, Limits
+
+    limits = Limits(max_request_mb * MIB, max_query_mb * MIB, max_query_seconds, max_connections)
+    config = configured(host, tokens, insecure, tls_cert, tls_key, limits)
+    run_serve(warehouse, config, {"flight": flight_port, "http": http_port})
 
 
 @app.command()

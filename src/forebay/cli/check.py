@@ -1,13 +1,16 @@
 """`forebay check`."""
 
 from forebay.api import connect
+from forebay.api.connection import is_url
 from forebay.cli.output import Printer
 from forebay.cli.terminal import note, plural
-from forebay.errors import CorruptionError
+from forebay.errors import CorruptionError, InvalidError
 from forebay.warehouse.repair import repair
 
 
 def run_check(warehouse: str, repairs: bool, printer: Printer) -> None:
+    if repairs and is_url(warehouse):
+        raise InvalidError("--repair needs the folder. Stop the server, and run it on its machine.")
     if repairs:
         with connect(warehouse, read_only=True) as db:
             for line in repair(db._session.warehouse):

@@ -1,12 +1,13 @@
 """USE, SET, RESET and CALL."""
 
+import os
 import re
-import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from forebay.errors import InvalidError, OptionWarning, did_you_mean
+from forebay.errors import InvalidError, did_you_mean, warn
 from forebay.lake.format import Snapshot
 from forebay.read import OpenTable
 from forebay.read.scan import count
@@ -14,8 +15,10 @@ from forebay.sql.session import RUNTIME_MODE, SOURCE, TIME_ZONE, Output, Session
 from forebay.sql.words import Words
 from forebay.table.erasure import purge_conflicts
 from forebay.table.keys import to_keys
+from forebay.warehouse.backup import backup
 from forebay.warehouse.upkeep import expire
 
+_BACKUP = "sys.backup"
 _SETTINGS = (RUNTIME_MODE, SOURCE, TIME_ZONE)
 _TUNING = (
     "execution.checkpointing.",
@@ -42,6 +45,18 @@ def set_(session: Session, words: Words) -> Output | None:
         return Output.of({"key": list(settings), "value": list(settings.values())})
     key, value = words.pair(words.string, words.value)
     words.end()
+    _set(session, key, value)
+    return None
+
+
+def restore(session: Session, database: str, settings: dict[str, object]) -> None:
+    """Take over what a remote client says that it has set."""
+    session.database = database
+    for key, value in settings.items():
+        _set(session, key, value)
+
+
+def _set(session: Session, key: str, value: object) -> None:
     if not isinstance(value, str) or not value or not value.isprintable():
         raise InvalidError(f"the value of '{key}' must be a printable string, and not empty.")
     if key == RUNTIME_MODE and (value := value.lower()) not in ("batch", "streaming"):
@@ -51,7 +66,6 @@ def set_(session: Session, words: Words) -> Output | None:
         _check_zone(session, value)
     if _is_honoured(key):
         session.settings[key] = value
-    return None
 
 
 def reset(session: Session, words: Words) -> None:
@@ -65,7 +79,7 @@ def reset(session: Session, words: Words) -> None:
 
 def _is_honoured(key: str) -> bool:
     if key.startswith(_TUNING):
-        warnings.warn(f"setting '{key}' has no effect in forebay", OptionWarning, stacklevel=2)
+        warn(f"setting '{key}' has no effect in forebay")
     elif key not in _SETTINGS:
         raise InvalidError(f"setting '{key}' is not supported.{did_you_mean(key, _SETTINGS)}")
     return key in _SETTINGS
@@ -84,20 +98,37 @@ def _check_zone(session: Session, zone: str) -> None:
         ZoneInfo(zone)
     except (KeyError, ValueError, OSError):
         raise InvalidError(f"unknown time zone '{zone}'. Use a name like 'Europe/Paris'.") from None
-    session.duck.get().cursor("", zone).close()
+    session.duck.get().check_zone(zone)
 
 
 def call(session: Session, words: Words) -> Output:
     name = ".".join(words.table_name("sys")).lower()
+    if name == _BACKUP:
+        return _backup(session, words)
     if name not in _PROCEDURES:
-        raise InvalidError(f"there is no procedure '{name}'.{did_you_mean(name, _PROCEDURES)}")
+        hint = did_you_mean(name, [*_PROCEDURES, _BACKUP])
+        raise InvalidError(f"there is no procedure '{name}'.{hint}")
     table, *arguments = words.items(words.value)
     words.end()
     if not isinstance(table, str) or (arguments and name != "sys.purge_conflicts"):
         raise InvalidError(f"call it with the table's name, as in CALL {name}('orders').")
-    session.warehouse.check_writable()
+    session.check_writable()
     opened = session.warehouse.open(session.table(table))
     return Output(status=_PROCEDURES[name](session, opened, arguments))
+
+
+def _backup(session: Session, words: Words) -> Output:
+    if session.caller:
+        raise InvalidError(
+            "a client cannot write the server's files. On the server's machine, run the call with "
+            "`forebay sql` and the warehouse's folder."
+        )
+    text, *more = words.items(words.value)
+    words.end()
+    if more or not isinstance(text, str) or not text or "\0" in text or "://" in text:
+        raise InvalidError(f"call it with a local folder, as in CALL {_BACKUP}('backups/monday').")
+    folder = Path(os.path.expanduser(text)).absolute()
+    return Output(status=f"Backed up {count(backup(session.warehouse, folder), 'table')}")
 
 
 def _outcome(snapshot: Snapshot | None) -> str:

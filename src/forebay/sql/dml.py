@@ -27,18 +27,22 @@ _CLAUSES = {"this", "expression", "expressions", "where", "with_"}
 
 def run(session: Session, statement: Statement, params: Sequence[Any]) -> Output:
     writer = session.warehouse.writer(target(session, statement))
-    with writer.exclusive():
+
+    def rows() -> Iterator[pa.RecordBatch]:
+        """Computed only once the write begins, and so not for a request that is repeated."""
         table = writer.plan.table
         names = written_columns(writer.plan, statement)
         if isinstance(statement.expression, exp.Values) and not statement.args.get("with_"):
-            data: object = _values(session, table, names, statement.expression, params)
+            yield _values(session, table, names, statement.expression, params)
         else:
             output = Query(session, source_query(session, statement), params).run()
             check_width(table, names, len(output.schema))
-            data = _renamed(output.batches, names)
-        _, rows, _ = write(writer, data, session.source, session.zone)
+            yield from (batch.rename_columns(names) for batch in output.batches)
+
+    with writer.exclusive():
+        written = write(writer, rows(), session.source, session.zone, request=session.request)
     verb = {exp.Insert: "written", exp.Update: "updated", exp.Delete: "deleted"}[type(statement)]
-    return Output(status=f"{count(rows, 'row')} {verb}")
+    return Output(status=f"{count(written.rows, 'row')} {verb}")
 
 
 def _table_node(statement: Statement) -> exp.Table:
@@ -143,10 +147,6 @@ def check_width(table: Definition, names: list[str], width: int) -> None:
             f"the INSERT into '{table}' has {count(width, 'value')} in a row, but "
             f"{count(len(names), 'column')}: {', '.join(names)}."
         )
-
-
-def _renamed(batches: Iterator[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:
-    return (batch.rename_columns(names) for batch in batches)
 
 
 def _values(

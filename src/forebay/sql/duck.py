@@ -23,13 +23,15 @@ _UNKNOWN_COLUMN = re.compile(
     re.MULTILINE,
 )
 _UNKNOWN_FUNCTION = re.compile(r'Function with name "?(\w+)"? (?:does not exist|is not in the)')
+_SPILL_FACTOR = 16
 _UNAVAILABLE = (duckdb.OutOfMemoryException, duckdb.InterruptException, duckdb.ConnectionException)
 
 
 class Duck:
     """One in-memory database, shared by threads through their own cursors."""
 
-    def __init__(self) -> None:
+    def __init__(self, confined_to: int | None) -> None:
+        """A database that is confined to some bytes of memory reaches no file and no network."""
         # DuckDB makes this folder when it first spills, and removes it on closing.
         spill = os.path.join(tempfile.gettempdir(), f"forebay-spill-{secrets.token_hex(8)}")
         self._database = duckdb.connect(
@@ -40,6 +42,14 @@ class Duck:
                 "temp_directory": spill,
             }
         )
+        if confined_to:
+            self._database.execute(
+                f"SET memory_limit = '{confined_to}B'; SET max_temp_directory_size = "
+                f"'{_SPILL_FACTOR * confined_to}B'; SET enable_external_access = false; "
+                "SET allowed_configs = ['TimeZone', 'enable_progress_bar']; "
+                "SET lock_configuration = true"
+            )
+        self._zones = {"UTC"}
         self._lock = threading.Lock()
         self._defined: set[str] = set()
 
@@ -59,6 +69,11 @@ class Duck:
                 " Use a name such as 'Europe/Paris', or whole hours such as 'GMT+08:00'."
             ) from None
         return cursor
+
+    def check_zone(self, time_zone: str) -> None:
+        if time_zone not in self._zones:
+            self.cursor("", time_zone).close()
+            self._zones.add(time_zone)
 
     @functools.cached_property
     def aggregates(self) -> set[str]:

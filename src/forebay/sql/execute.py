@@ -1,6 +1,5 @@
 """Finds out what a statement is, and runs it."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from forebay.errors import InvalidError
 from forebay.fs.formats import disk_errors
 from forebay.sql import commands, ddl, dml, show
 from forebay.sql.dialect import parse
+from forebay.sql.first_word import READS, first_word
 from forebay.sql.query import Query, check_params
 from forebay.sql.session import Output, Session
 from forebay.sql.streaming import jobs
@@ -31,7 +31,6 @@ _COMMANDS: dict[str, Callable[[Session, Words], Output | None]] = {
     "USE": commands.use,
 }
 _QUERIES = ("SELECT", "VALUES", "WITH", "INSERT", "UPDATE", "DELETE", "(")
-_FIRST_WORD = re.compile(r"(?:\s|--[^\n]*|/\*.*?\*/)*+(\w+|\(|)", re.DOTALL)
 
 
 def execute(session: Session, text: str, params: Sequence[Any]) -> Output:
@@ -47,8 +46,7 @@ def execute(session: Session, text: str, params: Sequence[Any]) -> Output:
 
 
 def _execute(session: Session, text: str, params: Sequence[Any]) -> Output:
-    match = _FIRST_WORD.match(text)
-    first = match[1].upper() if match else ""
+    first = first_word(text)
     if first not in _QUERIES:
         words = Words(text, params)
         if words.accept("EXPLAIN"):
@@ -56,10 +54,14 @@ def _execute(session: Session, text: str, params: Sequence[Any]) -> Output:
             return _explain(session, " " * words.next.start + text[words.next.start :], params)
         if not words.accept(first) or first not in _COMMANDS:
             Words(text).refuse("a statement", [*_COMMANDS, *_QUERIES, "EXPLAIN"])
+        if first not in READS and first != "CALL":  # each procedure checks for itself
+            session.check_writable()
         return _COMMANDS[first](session, words) or Output()
 
     tree = parse(text)
     check_params(tree, params)
+    if isinstance(tree, exp.Insert | exp.Update | exp.Delete):
+        session.check_writable()
     if isinstance(tree, exp.Insert) and session.is_streaming and _inserts_from_a_table(tree):
         return jobs.start(session, text, tree, params)
     if isinstance(tree, exp.Insert | exp.Update | exp.Delete):

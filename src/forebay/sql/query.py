@@ -22,6 +22,7 @@ from forebay.sql.scopes import drop_databases, is_stored, split_suffix
 from forebay.sql.session import Output, Session
 
 _BATCH_ROWS = 1 << 16
+_PURE_TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
 _NO_COLUMNS = pa.schema([("$row", pa.null())])  # DuckDB needs one even to count rows
 
 
@@ -29,6 +30,20 @@ def check_params(tree: exp.Expr, params: Sequence[Any]) -> None:
     wanted = len({mark.name for mark in tree.find_all(exp.Placeholder)})
     if wanted != len(params):
         raise InvalidError(f"the statement has {wanted} `?`, but {len(params)} parameters came.")
+
+
+def _check_confined(tree: exp.Expr) -> None:
+    """DuckDB has no file and no network here. Some of its table functions would still tell about
+    the server or change it, so only those that compute rows are let through."""
+    for source in tree.find_all(exp.Table, exp.Lateral):
+        call = source.this
+        if isinstance(call, exp.Identifier | exp.Query | exp.Unnest | exp.Values):
+            continue
+        if not (isinstance(call, exp.Anonymous) and call.name.lower() in _PURE_TABLE_FUNCTIONS):
+            raise InvalidError(
+                f"a server does not run the table function '{call.name}'. To bring in a file, "
+                "use `forebay load`."
+            )
 
 
 def _parameter(mark: exp.Placeholder, value: Any) -> Any:
@@ -83,6 +98,8 @@ class Query:
         self._streams: dict[str, tuple[str, _Stream]] = {}
         if tree.find(exp.Insert, exp.Update, exp.Delete):
             raise InvalidError("a query cannot hold a write. Run that as a statement of its own.")
+        if session.caller:
+            _check_confined(tree)
         tree = tree.copy()
         tables = [table for table in tree.find_all(exp.Table) if is_stored(table)]
         drop_databases(tree, tables, session.database)
@@ -147,7 +164,12 @@ class Query:
 
     def _batches(self, sql: str) -> Iterator[pa.RecordBatch]:
         """The first batch is empty, and tells the schema."""
-        with self._errors(), self._session.duck.get().cursor(sql, self._session.zone) as cursor:
+        session = self._session
+        with (
+            self._errors(),
+            session.duck.get().cursor(sql, session.zone) as cursor,
+            session.interrupting(cursor.interrupt),
+        ):
             for name, (_, stream) in self._streams.items():
                 cursor.register(name, stream)
             reader = cursor.sql(sql, params=self._used or None).to_arrow_reader(_BATCH_ROWS)
@@ -190,8 +212,6 @@ def evaluate(session: Session, nodes: Sequence[exp.Expr], params: Sequence[Any])
 
 def filtered(session: Session, table: Definition, schema: pa.Schema, where: str) -> Output:
     """Some columns of the rows that meet a predicate, in the table's own types."""
-    if not isinstance(where, str):
-        raise InvalidError("`where` must be a SQL predicate, such as 'id > 10'.")
     select = exp.select(*(exp.column(name, quoted=True) for name in schema.names))
     select = select.from_(exp.table_(table.name, table.database, quoted=True))
     select = select.where(parse_predicate(where))

@@ -1,14 +1,18 @@
 """What one connection or cursor has set, and what its statements return."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
 from forebay.catalog.definition import Definition
+from forebay.errors import InvalidError
+from forebay.sql.caller import Caller
 from forebay.sql.streaming.runner import JobRunner
+from forebay.table.inputs import Request
 from forebay.warehouse import Warehouse
 
 if TYPE_CHECKING:
@@ -39,13 +43,19 @@ class LazyDuck:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._duck: Duck | None = None
+        self._confined_to: int | None = None
+
+    def confine(self, memory: int) -> None:
+        """For a server. A query that is running finishes in the old database."""
+        with self._lock:
+            self._confined_to, self._duck = memory, None
 
     def get(self) -> "Duck":
         with self._lock:
             if self._duck is None:
                 from forebay.sql.duck import Duck
 
-                self._duck = Duck()
+                self._duck = Duck(self._confined_to)
             return self._duck
 
     def close(self) -> None:
@@ -60,6 +70,19 @@ class Session:
     jobs: JobRunner = field(default_factory=JobRunner)
     database: str = "default"
     settings: dict[str, str] = field(default_factory=dict)
+    caller: Caller | None = None  # in a server
+
+    def check_writable(self) -> None:
+        self.warehouse.check_writable()
+        if self.caller and not self.caller.may_write:
+            raise InvalidError("this connection is read-only. Write through one that is not.")
+
+    @property
+    def request(self) -> Request | None:
+        return self.caller.request if self.caller else None
+
+    def interrupting(self, interrupt: Callable[[], object]) -> AbstractContextManager[None]:
+        return self.caller.interrupting(interrupt) if self.caller else nullcontext()
 
     @property
     def zone(self) -> str:

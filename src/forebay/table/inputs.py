@@ -1,8 +1,9 @@
 """Commits whatever a caller writes, a slice of records in the table's own types at a time."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +17,17 @@ from forebay.errors import InvalidError, UnavailableError
 from forebay.kernels import Flags
 from forebay.merge import Plan, Records, admit
 from forebay.merge.records import parse_kinds
+from forebay.table.ledger import Ledger
 from forebay.table.routing import group
 from forebay.table.sizes import check_key, check_rows
 from forebay.table.slices import slices
-from forebay.table.view import View
 from forebay.table.writer import TableWriter
 
+Piece: TypeAlias = pa.RecordBatch | list[Mapping[str, Any]]
+
 _CHANGE_TYPE = Field(CHANGE_TYPE, DataType("STRING"))
+_OMITTED = "$omitted:"
+_REQUEST_MEMORY = 30 * 60_000
 
 
 class Bookmark(NamedTuple):
@@ -33,6 +38,19 @@ class Bookmark(NamedTuple):
     new: str | None
 
 
+class Request(NamedTuple):
+    """Names a write of a remote client, which sends it again if the reply is lost."""
+
+    client: str
+    number: int
+
+
+class Written(NamedTuple):
+    position: int  # the end of the commit
+    rows: int
+    skipped: bool = False
+
+
 def write(
     writer: TableWriter,
     data: object,
@@ -40,38 +58,68 @@ def write(
     zone: str,
     sequence: tuple[str, int] | None = None,
     bookmark: Bookmark | None = None,
-) -> tuple[View, int, bool]:
-    """Commit `data`, unless its writer has had that sequence.
-
-    Returns the view that holds it, the number of rows written, and whether it was skipped.
-    """
+    request: Request | None = None,
+) -> Written:
+    """Commit `data`, unless its writer has had that sequence, or the table has had that request."""
     rows = 0
     with writer.transaction() as transaction:
-        plan, last = transaction.view.plan, transaction.view.ledger.writers
-        skipped = sequence is not None and sequence[1] <= last.get(sequence[0], sequence[1] - 1)
+        plan, ledger = transaction.view.plan, transaction.view.ledger
+        if repeat := _as_repeat(ledger, sequence, request):
+            return repeat
         if bookmark:
-            if transaction.view.ledger.bookmarks.get(bookmark.name) != bookmark.old:
+            if ledger.bookmarks.get(bookmark.name) != bookmark.old:
                 raise UnavailableError(
                     f"something else is writing the same input to '{plan.table}'. Try again."
                 )
             transaction.note(bookmarks={bookmark.name: bookmark.new})
-        for piece in () if skipped else slices(data, writer.env.settings):
-            try:
+        for piece in slices(data, writer.env.settings):
+            with counted_from(rows):
                 convert = _from_dicts if isinstance(piece, list) else _from_arrow
                 records = _assemble(plan, *convert(plan.table, piece, zone), len(piece), source)
                 records = admit(plan, records)
                 check_rows(plan.table, records)
                 transaction.write(records)
-            except BadValueError as error:
-                error.row += rows
-                raise
             rows += len(piece)
-        if sequence and not skipped:
+        if sequence:
             transaction.note(writers=dict([sequence]))
-    return transaction.view, rows, skipped
+        if request:
+            reply = transaction.time + _REQUEST_MEMORY, (request.number, rows)
+            transaction.note(receipts={f"client:{request.client}": reply})
+    return Written(transaction.view.position, rows)
 
 
-def delete(writer: TableWriter, keys: pa.RecordBatch, source: str | None) -> tuple[View, int, bool]:
+def _as_repeat(
+    ledger: Ledger, sequence: tuple[str, int] | None, request: Request | None
+) -> Written | None:
+    if request and (receipt := ledger.receipts.get(f"client:{request.client}")):
+        number, rows = receipt.reply
+        if request.number <= number:
+            return Written(receipt.position, rows)
+    if sequence and sequence[1] <= ledger.writers.get(sequence[0], sequence[1] - 1):
+        return Written(ledger.position, 0, skipped=True)
+    return None
+
+
+@contextmanager
+def counted_from(row: int) -> Iterator[None]:
+    """Make an error about a slice tell the row of the whole input."""
+    try:
+        yield
+    except BadValueError as error:
+        error.row += row
+        raise
+
+
+def typed(table: Definition, piece: Piece, zone: str) -> pa.RecordBatch:
+    """A slice as Arrow that means the same: columns that only some dicts have get a flag each."""
+    arrays, omitted = (_from_dicts if isinstance(piece, list) else _from_arrow)(table, piece, zone)
+    flags = {f"{_OMITTED}{name}": pa.array(each) for name, each in omitted.items()}
+    return pa.record_batch({"$rows": pa.nulls(len(piece))} | arrays | flags).remove_column(0)
+
+
+def delete(
+    writer: TableWriter, keys: pa.RecordBatch, source: str | None, request: Request | None
+) -> Written:
     """Write a delete for each key."""
 
     def as_deletes(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -79,11 +127,12 @@ def delete(writer: TableWriter, keys: pa.RecordBatch, source: str | None) -> tup
 
     plan = writer.plan
     if not (plan.sql_delete and (plan.sequence or plan.groups)):
-        return write(writer, as_deletes([keys]), source, "UTC")
+        return write(writer, as_deletes([keys]), source, "UTC", request=request)
     # A bare key has no sequence, and would lose to the row that it is meant to remove.
     with writer.exclusive():
         distinct = keys.take(group(keys, keys.schema.names)[1])
-        return write(writer, as_deletes(writer.pin().lookup_many(distinct)), source, "UTC")
+        rows = writer.pin().lookup_many(distinct)
+        return write(writer, as_deletes(rows), source, "UTC", request=request)
 
 
 def _columns(table: Definition, names: Sequence[object]) -> list[Field]:
@@ -97,8 +146,13 @@ def _columns(table: Definition, names: Sequence[object]) -> list[Field]:
 def _from_arrow(
     table: Definition, batch: pa.RecordBatch, zone: str
 ) -> tuple[dict[str, pa.Array], dict[str, Flags]]:
+    names, omitted = batch.schema.names, {}
+    for flag in (name for name in names if name.startswith(_OMITTED)):
+        if (name := flag.removeprefix(_OMITTED)) in names and batch[flag].type == pa.bool_():
+            omitted[name] = batch[flag].fill_null(False).to_numpy(zero_copy_only=False)
+            batch = batch.drop_columns(flag)
     pairs = zip(_columns(table, batch.schema.names), batch.columns, strict=True)
-    return {column.name: cast(array, column, zone) for column, array in pairs}, {}
+    return {column.name: cast(array, column, zone) for column, array in pairs}, omitted
 
 
 def _from_dicts(

@@ -25,6 +25,14 @@ class Span(NamedTuple):
     growth: int  # of the bucket's number of rows
 
 
+class Receipt(NamedTuple):
+    """What a client was told of its last write, kept for a while in case it asks again."""
+
+    expires: int
+    position: int  # the end of that commit
+    reply: Any
+
+
 def spans(record: Record) -> Iterator[tuple[Span, pa.RecordBatch]]:
     start = 0
     changes = record.batch("changes") if record.notes["spans"] else None
@@ -46,6 +54,7 @@ class Ledger:
     writers: Mapping[str, int] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)
     bookmarks: Mapping[str, str] = field(default_factory=dict)  # how far jobs and loads have come
+    receipts: Mapping[str, Receipt] = field(default_factory=dict)
 
     def after(self, notes: Mapping[str, Any], end: int) -> Self:
         buckets = dict(self.buckets)
@@ -71,6 +80,12 @@ class Ledger:
         bookmarks = self.bookmarks
         if "bookmarks" in notes:
             bookmarks = {k: v for k, v in {**bookmarks, **notes["bookmarks"]}.items() if v}
+        receipts = self.receipts
+        if "receipts" in notes:
+            receipts = {k: v for k, v in receipts.items() if v.expires > notes["time"]}
+            receipts |= {
+                k: Receipt(expires, end, v) for k, (expires, v) in notes["receipts"].items()
+            }
         return type(self)(
             end,
             notes["time"],
@@ -82,6 +97,7 @@ class Ledger:
             writers,
             counters,
             bookmarks,
+            receipts,
         )
 
     def weight_since(self, earlier: Self) -> int:
@@ -119,4 +135,5 @@ class Ledger:
             name: {id_: tuple(values) for id_, values in data[name]}
             for name in ("partitions", "expired")
         }
-        return cls(**{**data, "buckets": buckets, **partitions})
+        receipts = {name: Receipt(*each) for name, each in data.get("receipts", {}).items()}
+        return cls(**{**data, "buckets": buckets, **partitions, "receipts": receipts})

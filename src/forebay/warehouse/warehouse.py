@@ -205,6 +205,10 @@ class Warehouse:
         if self.read_only:
             raise InvalidError("this connection is read-only. Write through the one that is not.")
 
+    def open_tables(self) -> list[OpenTable]:
+        """Those in use so far. It waits for nothing."""
+        return list(self._tables.values())
+
     def kept_tables(self) -> Iterator[OpenTable]:
         """Those that may have work due: open ones, and those with a lake or timed partitions."""
         for table in self._catalog.tables.values():

@@ -20,7 +20,6 @@ from forebay.sql.words import Words
 def start(session: Session, text: str, insert: exp.Insert, params: Sequence[Any]) -> Output:
     """The statement of a stopped job resumes it, so that no row is written twice."""
     warehouse = session.warehouse
-    warehouse.check_writable()
     if not all(map(_can_be_stored, params)):
         raise InvalidError("a job's parameters must be text, numbers or booleans. Use literals.")
     with session.jobs.paused():
@@ -63,7 +62,6 @@ def stop(session: Session, words: Words) -> None:
     words.accept("WITH SAVEPOINT")  # a job's position is always kept
     drains = words.accept("WITH DRAIN")
     words.end()
-    session.warehouse.check_writable()
     with session.jobs.paused():
         job = next((job for job in session.warehouse.catalog.jobs if job.id == id_), None)
         if job is None:

@@ -36,7 +36,7 @@ class JobRunner:
         with self.paused():
             if warehouse.read_only or not warehouse.catalog.running_jobs:
                 return
-            self._session = session
+            self._session = replace(session, caller=None)
             self._retries.clear()
             if self._thread is None and warehouse.env.settings.background:
                 self._thread = threading.Thread(target=self._loop, name="forebay-jobs", daemon=True)

@@ -1,0 +1,1 @@
+"""The client of `forebay serve`: the same API, over Arrow Flight."""

@@ -1,0 +1,200 @@
+"""Sends a call to the server, and sends it again for as long as that is safe."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from enum import Enum, auto
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+from weakref import WeakSet
+
+import pyarrow as pa
+from pyarrow import flight
+
+from forebay.api.remote import wire
+from forebay.errors import InvalidError, UnavailableError, UnknownOutcomeError
+from forebay.table.inputs import Request
+
+T = TypeVar("T")
+
+PATIENCE = 60.0  # seconds of retrying, which is far less than the server remembers a request
+
+_GRPC_OPTIONS = [
+    ("grpc.initial_reconnect_backoff_ms", 50),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.keepalive_time_ms", 330_000),  # a gRPC server allows a ping every five minutes
+]
+_NEVER_SENT = ("failed to connect", "DNS resolution failed", "errors resolving", wire.NOT_STARTED)
+
+
+class Effect(Enum):
+    NONE = auto()
+    ONCE = auto()  # the server tells a repeat by its request
+    UNGUARDED = auto()  # so it is sent again only if it cannot have arrived
+
+
+class Lost(UnavailableError):
+    """The connection broke."""
+
+    @property
+    def may_have_arrived(self) -> bool:
+        return not any(sign in str(self) for sign in _NEVER_SENT)
+
+
+class Reply:
+    """The server's messages. Dropping it cancels the call."""
+
+    def __init__(self, channel: "Channel", writer: Any, reader: Any, may_block: bool) -> None:
+        self._channel, self._writer, self._reader = channel, writer, reader
+        self._may_block, self._has_ended = may_block, False
+
+    def __iter__(self) -> Iterator[wire.Message]:
+        return self
+
+    def __next__(self) -> wire.Message:
+        if self._has_ended:
+            raise StopIteration
+        try:
+            message = wire.decode(self._read())
+        except BaseException as error:
+            self.cancel()
+            if isinstance(error, pa.ArrowException | OSError | StopIteration):
+                raise self._channel.explain(error) from None
+            raise
+        if isinstance(message, dict) and ("end" in message or "error" in message):
+            self._has_ended = True
+            self._close()
+            raise wire.error_from_json(message["error"]) if "error" in message else StopIteration
+        return message
+
+    def _read(self) -> pa.Buffer:
+        if self._may_block and threading.current_thread() is threading.main_thread():
+            # Flight holds on to its thread, so Ctrl-C can be felt only while another one reads.
+            with suppress(RuntimeError):  # the channel or the interpreter is closing
+                reading = self._channel.reading.submit(self._reader.read_chunk)
+                return reading.result().app_metadata
+        return self._reader.read_chunk().app_metadata
+
+    def cancel(self) -> None:
+        if not self._has_ended:
+            self._reader.cancel()
+
+    def _close(self) -> None:
+        with suppress(pa.ArrowException, OSError):  # or else Flight would print it
+            self._writer.close()
+
+    def __del__(self) -> None:
+        self.cancel()
+        self._close()
+
+
+class Channel:
+    """Shared by a connection's threads and cursors."""
+
+    def __init__(self, url: str, token: str | None) -> None:
+        self.url = _checked(url)
+        self._client = flight.FlightClient(
+            self.url, tls_root_certs=_trusted_certificates(url), generic_options=_GRPC_OPTIONS
+        )
+        headers = [(b"authorization", f"Bearer {token}".encode())] if token else []
+        self._options = flight.FlightCallOptions(headers=headers)
+        self._local = threading.local()
+        self.reading = ThreadPoolExecutor(1, "forebay-client")
+        self.is_closed = False
+        self._replies: WeakSet[Reply] = WeakSet()
+        self._lock = threading.Lock()
+
+    def next_request(self) -> Request:
+        """A thread has one write in flight at a time, so the server keeps one number for it."""
+        if not hasattr(self._local, "numbers"):
+            self._local.name, self._local.numbers = os.urandom(12).hex(), count()
+        return Request(self._local.name, next(self._local.numbers))
+
+    def call(
+        self,
+        command: dict[str, Any],
+        read: Callable[[Reply], T],
+        messages: Iterable[pa.Buffer] = (),
+        *,
+        effect: Effect = Effect.NONE,
+        may_block: bool = False,
+        patient: bool = True,
+    ) -> T:
+        """`read` takes as much of the reply as should be asked for again if it is lost."""
+        deadline, pause, may_have_arrived = None, 0.02, False
+        while True:
+            try:
+                return read(self._send(command, messages, may_block))
+            except Lost as lost:
+                deadline = deadline or time.monotonic() + PATIENCE * patient
+                may_have_arrived |= effect is not Effect.NONE and lost.may_have_arrived
+                is_over = time.monotonic() >= deadline
+                if may_have_arrived and (is_over or effect is Effect.UNGUARDED):
+                    raise UnknownOutcomeError(
+                        f"{lost} The change is there whole or not at all. Look before repeating it."
+                    ) from None
+                if is_over:
+                    raise UnavailableError(str(lost)) from None
+            time.sleep(pause)
+            pause = min(2 * pause, 0.5)
+
+    def _send(self, command: dict[str, Any], messages: Iterable[pa.Buffer], blocks: bool) -> Reply:
+        if self.is_closed:
+            raise InvalidError("the connection is closed. Connect again.")
+        descriptor = flight.FlightDescriptor.for_command(wire.PREFIX + json.dumps(command).encode())
+        try:
+            writer, reader = self._client.do_exchange(descriptor, self._options)
+        except (pa.ArrowException, OSError) as error:
+            raise self.explain(error) from None
+        reply = Reply(self, writer, reader, blocks)
+        with self._lock:
+            self._replies.add(reply)
+        with suppress(pa.ArrowException, OSError):  # the reply tells why the server stopped reading
+            for message in messages:
+                writer.write_metadata(message)
+            writer.done_writing()
+        return reply
+
+    def explain(self, error: BaseException) -> UnavailableError | InvalidError:
+        detail = str(error).partition("with message: ")[2] or str(error) or "the reply broke off"
+        detail = detail.partition(". gRPC client debug")[0].partition(". Detail:")[0].rstrip(". ")
+        if self.is_closed:
+            return InvalidError("the connection is closed. Connect again.")
+        if isinstance(error, flight.FlightUnauthenticatedError):
+            return InvalidError(f"{self.url} refused the connection: {detail}.")
+        if isinstance(error, pa.ArrowNotImplementedError):
+            return InvalidError(f"{self.url} is not a forebay server, or is an older one.")
+        return Lost(f"cannot reach the server at {self.url}: {detail}.")
+
+    def close(self) -> None:
+        self.is_closed = True
+        with self._lock:
+            for reply in self._replies:
+                reply.cancel()
+        self.reading.shutdown(wait=False)
+
+
+def _checked(url: str) -> str:
+    """An error never quotes the URL, which may hold a secret."""
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        plain = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+        if parts.hostname and parts.port and url.rstrip("/") == plain:
+            return plain
+    raise InvalidError(
+        "a server's URL is grpc://host:port or grpc+tls://host:port. Pass a token as `token`."
+    )
+
+
+def _trusted_certificates(url: str) -> bytes | None:
+    path = os.environ.get("SSL_CERT_FILE") if url.startswith("grpc+tls:") else None
+    try:
+        return Path(path).read_bytes() if path else None
+    except OSError as error:
+        raise InvalidError(f"cannot read SSL_CERT_FILE: {error}") from None

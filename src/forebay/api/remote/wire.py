@@ -1,0 +1,132 @@
+"""The messages between forebay's own client and its server.
+
+A call is one Flight exchange, whose command is PREFIX and then JSON. Each message in either
+direction is only metadata: a JSON object, or else an Arrow IPC stream of one batch. So a call's
+batches need not share a schema. The server's last message says `end` or `error`.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, Self, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from forebay import errors
+from forebay.catalog.cast import BadValueError
+from forebay.errors import Error, InvalidError
+
+PREFIX = b"forebay/1 "
+NOT_STARTED = "the request was not started"  # in a refusal after which any call may be sent again
+
+Message: TypeAlias = dict[str, Any] | pa.RecordBatch
+
+_SPOOLED_IN_MEMORY = 32 << 20
+_PLAIN = bool | int | float | str | None
+
+
+def encode(message: Message) -> pa.Buffer:
+    if isinstance(message, dict):
+        return pa.py_buffer(json.dumps(message).encode())
+    size = pa.ipc.get_record_batch_size(message)
+    sink = pa.BufferOutputStream() if size < 1 << 16 else None
+    if sink is None:  # measured first, since a growing buffer is copied again and again
+        _write(message, measure := pa.MockOutputStream())
+        _write(message, pa.FixedSizeBufferWriter(buffer := pa.allocate_buffer(measure.size())))
+        return buffer
+    _write(message, sink)
+    return sink.getvalue()
+
+
+def _write(batch: pa.RecordBatch, sink: pa.NativeFile) -> None:
+    with pa.ipc.new_stream(sink, batch.schema) as stream:
+        stream.write_batch(batch)
+
+
+def decode(data: pa.Buffer) -> Message:
+    if data[:1].to_pybytes() == b"{":
+        document: dict[str, Any] = json.loads(data.to_pybytes())
+        return document
+    options = pa.ipc.IpcReadOptions(ensure_alignment=pa.ipc.Alignment.DataTypeSpecific)
+    return pa.ipc.open_stream(data, options=options).read_next_batch()
+
+
+class Spool:
+    """Messages that can be read any number of times. A large write waits on disk."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._held: list[pa.Buffer] = []
+        self._file: IO[bytes] | None = None
+        self._sizes: list[int] = []
+
+    def add(self, message: pa.Buffer) -> None:
+        self.bytes += len(message)
+        if self.bytes <= _SPOOLED_IN_MEMORY:
+            self._held.append(message)
+            return
+        self._file = self._file or tempfile.TemporaryFile(prefix="forebay-")  # noqa: SIM115
+        self._file.write(message)
+        self._sizes.append(len(message))
+
+    def __len__(self) -> int:
+        return len(self._held) + len(self._sizes)
+
+    def __iter__(self) -> Iterator[pa.Buffer]:
+        yield from self._held
+        if self._file:
+            self._file.seek(0)
+            yield from (pa.py_buffer(self._file.read(size)) for size in self._sizes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file:
+            self._file.close()
+
+
+def error_to_json(error: Error) -> dict[str, Any]:
+    public = next(kind for kind in type(error).mro() if kind.__module__ == errors.__name__)
+    document: dict[str, Any] = {"class": public.__name__, "message": str(error)}
+    if isinstance(error, BadValueError):
+        document["row"] = error.row
+    return document
+
+
+class _RemoteBadValueError(BadValueError):
+    def __init__(self, message: str, row: int) -> None:
+        self._message, self.row = message, row
+
+    def __str__(self) -> str:
+        return self._message
+
+
+def error_from_json(document: dict[str, Any]) -> Error:
+    if "row" in document:
+        return _RemoteBadValueError(document["message"], document["row"])
+    kinds: dict[str, type[Error]] = {
+        name: kind
+        for name, kind in vars(errors).items()
+        if isinstance(kind, type) and issubclass(kind, Error)
+    }
+    return kinds.get(document["class"], Error)(document["message"])
+
+
+def pack_params(params: Sequence[Any]) -> tuple[list[Any], list[pa.RecordBatch]]:
+    """JSON holds the plain values. For each of the others it has `[]`, and a batch follows."""
+    values = [each.item() if isinstance(each, np.number | np.bool_) else each for each in params]
+    batches = []
+    for value in (each for each in values if not isinstance(each, _PLAIN)):
+        is_fine = isinstance(nanoseconds := getattr(value, "nanosecond", 0), int) and nanoseconds
+        try:
+            array = pa.array([value], pa.timestamp("ns", value.tzinfo) if is_fine else None)
+        except (pa.ArrowException, ValueError, TypeError, OverflowError):
+            raise InvalidError(f"a parameter cannot be a {type(value).__name__}.") from None
+        batches.append(pa.record_batch([array], ["value"]))
+    return [each if isinstance(each, _PLAIN) else [] for each in values], batches
+
+
+def unpack_params(plain: list[Any], batches: Iterator[pa.RecordBatch]) -> list[Any]:
+    return [next(batches)[0][0].as_py() if each == [] else each for each in plain]

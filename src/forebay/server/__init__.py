@@ -1,0 +1,1 @@
+"""`forebay serve`: one warehouse behind several doors. Each door is an adapter over a `Service`."""

@@ -1,0 +1,99 @@
+"""Who may come in, and over what."""
+
+import hashlib
+import ipaddress
+import os
+import socket
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from forebay.errors import InvalidError
+
+_VARIABLES = {"read": "FOREBAY_READ_TOKEN", "write": "FOREBAY_WRITE_TOKEN"}
+_SHORTEST_TOKEN = 16
+
+
+class DeniedError(InvalidError):
+    """The token is missing or unknown."""
+
+
+def _digest(token: str) -> bytes:
+    """Only these are kept and compared, so neither a dump nor the timing tells a token."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+@dataclass(frozen=True)
+class Tokens:
+    _may_write: dict[bytes, bool] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def load(cls, path: Path | None) -> Self:
+        """From the environment, and from a file whose lines are `read TOKEN` or `write TOKEN`."""
+        given = [(v, [role, os.environ[v]]) for role, v in _VARIABLES.items() if v in os.environ]
+        if path:
+            lines = enumerate(path.read_text("utf-8-sig", "replace").splitlines(), 1)
+            listed = [(f"{path}, line {n}", line.split()) for n, line in lines if line.strip()]
+            listed = [(place, words) for place, words in listed if not words[0].startswith("#")]
+            if not listed:
+                raise InvalidError(f"{path} has no token. Write `read TOKEN` or `write TOKEN`.")
+            given += listed
+        tokens: dict[bytes, bool] = {}
+        for place, words in given:
+            if len(words) != 2 or words[0] not in _VARIABLES:
+                raise InvalidError(f"{place}: expected `read TOKEN` or `write TOKEN`.")
+            if len(words[1]) < _SHORTEST_TOKEN or not is_token(words[1]):
+                raise InvalidError(
+                    f"{place}: a token is at least {_SHORTEST_TOKEN} ASCII characters, with no "
+                    "space. Make one with `openssl rand -hex 24`."
+                )
+            if tokens.setdefault(_digest(words[1]), words[0] == "write") != (words[0] == "write"):
+                raise InvalidError(f"{place}: this token is both read and write. Use two.")
+        return cls(tokens)
+
+    @property
+    def are_needed(self) -> bool:
+        return bool(self._may_write)
+
+    def may_write(self, token: str | None) -> bool:
+        """Raises unless the token may at least read. With no tokens, everyone may write."""
+        if not self.are_needed:
+            return True
+        if not token:
+            raise DeniedError("this server needs a token")
+        if _digest(token) not in self._may_write:
+            raise DeniedError("this server does not know the token")
+        return self._may_write[_digest(token)]
+
+
+def is_token(text: str) -> bool:
+    return text.isascii() and text.isprintable() and " " not in text
+
+
+@dataclass(frozen=True)
+class Tls:
+    certificate: Path
+    key: Path
+
+    def context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.certificate, self.key, password="")
+        except OSError as error:
+            raise InvalidError(
+                f"{self.certificate} and {self.key} are not a certificate and its unencrypted key, "
+                f"in PEM: {error.strerror}."
+            ) from None
+        return context
+
+
+def is_loopback(host: str) -> bool:
+    """Whether every address of a host name is this machine's own."""
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        raise InvalidError(
+            f"the host '{host}' is unknown. Give an address of this machine."
+        ) from None
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)

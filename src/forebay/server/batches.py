@@ -1,0 +1,39 @@
+"""Arrow data on its way in from a client, and on its way out."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from forebay.api import Result
+from forebay.errors import InvalidError
+from forebay.fs.formats import disk_errors
+from forebay.sql.caller import Caller
+
+
+def checked(batch: object) -> pa.RecordBatch:
+    """The kernels trust offsets and lengths, which a client may have made up."""
+    try:
+        if isinstance(batch, pa.RecordBatch):
+            batch.validate(full=True)
+            return batch
+    except pa.ArrowException as error:
+        raise InvalidError(f"the request holds malformed Arrow data: {error}") from None
+    raise InvalidError("the request holds something other than Arrow data.")
+
+
+def too_large(limit: int) -> InvalidError:
+    return InvalidError(
+        f"the request is larger than the server's limit of {limit / (1 << 20):g} MiB. Send less at "
+        "a time, or raise --max-request-mb."
+    )
+
+
+def result_batches(caller: Caller, result: Result) -> Iterator[pa.RecordBatch]:
+    """They end with an error once the request is cancelled, and none is kept."""
+    caller.is_endless = result._is_endless
+    with caller.interrupting(result.close), disk_errors("read the result"):
+        for batch in result._output.batches:
+            caller.check()
+            yield batch
+    if result._is_endless:
+        caller.check()

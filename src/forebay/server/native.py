@@ -1,0 +1,199 @@
+"""Answers forebay's own client. `api/remote/wire.py` has the messages."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import flight
+
+from forebay.api import Connection, Result, Stream, Table
+from forebay.api.remote import wire
+from forebay.api.table import checked_name
+from forebay.errors import Error, InvalidError, NotFoundError, collected_warnings
+from forebay.read.feed import Feed
+from forebay.server.batches import checked, result_batches, too_large
+from forebay.server.service import BusyError, Service
+from forebay.sql.caller import Caller
+from forebay.sql.commands import restore
+from forebay.table.inputs import Bookmark, Request
+
+Messages = Generator[wire.Message, None, None]
+
+
+@dataclass
+class _Call:
+    db: Connection
+    caller: Caller
+    command: dict[str, Any]
+    spool: wire.Spool = field(default_factory=wire.Spool)
+
+    def get(self, name: str, kind: Any) -> Any:
+        if not isinstance(value := self.command.get(name), kind):
+            raise InvalidError(f"the request has no valid '{name}'. Upgrade the client.")
+        return value
+
+    def fields(self, name: str, *kinds: Any) -> list[Any] | None:
+        values: list[Any] | None = self.get(name, list | None)
+        if values is not None and not (
+            len(values) == len(kinds) and all(map(isinstance, values, kinds))
+        ):
+            self.get(name, ())
+        return values
+
+    @property
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return map(_decoded, self.spool)
+
+    @property
+    def table(self) -> Table:
+        id_, uuid, name = self.fields("table", int, str, str) or self.get("table", list)
+        found = self.db._session.warehouse.catalog.tables.get(id_)
+        if found is None or found.uuid != uuid:
+            raise NotFoundError(f"table '{name}' has been dropped.")
+        return Table(self.db, found)
+
+
+def _decoded(data: pa.Buffer) -> pa.RecordBatch:
+    try:
+        return checked(wire.decode(data))
+    except (pa.ArrowException, OSError, ValueError, StopIteration):
+        return checked(None)
+
+
+def answer(
+    service: Service, may_write: bool, context: Any, text: bytes, reader: Any, writer: Any
+) -> None:
+    try:
+        command = _parsed(text)
+        caller = Caller(may_write and not command.get("read_only"))
+        with service.request(caller, context.is_cancelled) as db, wire.Spool() as spool:
+            call = _Call(db, caller, command, spool)
+            _receive(call, reader, service.config.limits.request_bytes)
+            with closing(_VERBS[command["verb"]](call)) as messages:
+                for message in messages:
+                    writer.write_metadata(wire.encode(message))
+        last: dict[str, Any] = {"end": True}
+    except BusyError as error:
+        raise flight.FlightUnavailableError(f"{wire.NOT_STARTED}: {error}") from None
+    except Error as error:
+        last = {"error": wire.error_to_json(error)}
+        with suppress(pa.ArrowException, OSError):
+            deque(reader, 0)  # a client that is still sending would not hear it
+    if not context.is_cancelled():
+        writer.write_metadata(wire.encode(last))
+
+
+def _parsed(text: bytes) -> dict[str, Any]:
+    try:
+        command: dict[str, Any] = json.loads(text)
+        if command["verb"] in _VERBS:
+            return command
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise InvalidError("the server does not know this request. Upgrade the server.")
+
+
+def _receive(call: _Call, reader: Any, limit: int) -> None:
+    """All the data comes first, so that a slow client never holds a table."""
+    restore(call.db._session, call.get("database", str), call.get("settings", dict))
+    if request := call.fields("request", str, int):
+        call.caller.request = Request(checked_name(request[0], "request")[:64], request[1])
+    for chunk in reader if call.get("messages", int | None) else ():
+        call.spool.add(chunk.app_metadata or pa.py_buffer(b""))
+        if call.spool.bytes > limit:
+            raise too_large(limit)
+    if len(call.spool) != call.command.get("messages", 0):
+        raise BusyError("the request broke off.")
+
+
+def _rows(call: _Call, result: Result, **head: object) -> Messages:
+    yield {"status": result._output.status, "endless": result._is_endless, **head}
+    yield pa.record_batch([pa.nulls(0, kind) for kind in result.schema.types], result.schema)
+    yield from result_batches(call.caller, result)
+
+
+def _sql(call: _Call) -> Messages:
+    params = wire.unpack_params(call.get("params", list), call.batches)
+    with collected_warnings() as warnings:
+        result = call.db.sql(call.get("text", str), params)
+    session = call.db._session
+    state = {"database": session.database, "settings": session.settings}
+    changed = {"state": state} if any(call.command[key] != state[key] for key in state) else {}
+    yield from _rows(call, result, warnings=warnings, **changed)
+
+
+def _scan(call: _Call) -> Messages:
+    yield from _rows(
+        call, call.table.scan(call.get("names", list | None), call.command.get("where"))
+    )
+
+
+def _write(call: _Call) -> Messages:
+    sequence = call.fields("sequence", str, int)
+    bookmark = call.fields("bookmark", str, str | None, str | None)
+    source, table = call.get("source", str | None), call.table
+    if bookmark:
+        yield asdict(table._write_up_to(Bookmark(*bookmark), call.batches, source))
+    else:
+        writer, number = sequence or (None, None)
+        yield asdict(table.write(call.batches, source=source, writer=writer, sequence=number))
+
+
+def _stream(call: _Call) -> Messages:
+    table, call.caller.is_endless = call.table, True
+    time = call.get("time", str | None)
+    feed = Feed(table._open, datetime.fromisoformat(time) if time else call.get("start", str))
+    end = call.get("end_at", int | None) or (
+        None if call.get("follow", bool) else table._open().hot.end()
+    )
+    stream = Stream(feed, end)
+    yield {"start": stream.position, "end_at": end, "follow": end is None}
+    with call.caller.interrupting(stream.close):
+        for changes in stream:
+            yield {"position": changes.position}
+            yield from changes.data.to_batches()
+    call.caller.check()
+
+
+def _table(rows: pa.Table) -> Messages:
+    yield from rows.to_batches() or [pa.RecordBatch.from_pylist([], rows.schema)]
+
+
+def _once(work: Callable[[_Call], dict[str, Any]]) -> Callable[[_Call], Messages]:
+    def verb(call: _Call) -> Messages:
+        yield work(call)
+
+    return verb
+
+
+def _tier(call: _Call) -> dict[str, Any]:
+    call.table.tier()
+    return {}
+
+
+def _keys(call: _Call) -> pa.Table:
+    return pa.Table.from_batches(call.batches) if len(call.spool) == 1 else call.get("keys", ())
+
+
+_VERBS: dict[str, Callable[[_Call], Messages]] = {
+    "hello": _once(lambda call: {}),
+    "sql": _sql,
+    "status": lambda call: _table(call.db._status()),
+    "check": lambda call: _table(call.db._check()),
+    "table": _once(lambda call: call.db.table(call.get("name", str))._definition.to_json()),
+    "definition": _once(lambda call: call.table._definition.to_json()),
+    "write": _write,
+    "delete": _once(lambda call: asdict(call.table.delete(_keys(call)))),
+    "lookup": lambda call: _table(call.table.lookup(_keys(call))),
+    "scan": _scan,
+    "stream": _stream,
+    "bookmark": _once(lambda call: {"value": call.table._bookmark(call.get("name", str))}),
+    "last_sequence": _once(lambda call: {"value": call.table.last_sequence(call.get("name", str))}),
+    "lake_location": _once(lambda call: {"value": call.table.lake_location}),
+    "tier": _once(_tier),
+}

@@ -1,0 +1,45 @@
+"""The client on whose behalf a server runs a statement."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from forebay.errors import Error
+from forebay.table.inputs import Request
+
+
+@dataclass
+class Caller:
+    may_write: bool
+    request: Request | None = None  # names its write, so that a retry takes effect once
+    reason: Error | None = None  # why it has been cancelled
+    is_endless: bool = False  # a stream, to which no time limit applies
+    _interrupts: list[Callable[[], object]] = field(default_factory=list)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def cancel(self, reason: Error) -> None:
+        """From any thread. An interrupt can come just too early, so call this until it ends."""
+        with self._lock:
+            self.reason = self.reason or reason
+            for interrupt in self._interrupts:
+                interrupt()
+
+    def check(self) -> None:
+        if self.reason:
+            raise self.reason
+
+    @contextmanager
+    def interrupting(self, interrupt: Callable[[], object]) -> Iterator[None]:
+        """Around work that blocks. Cancelling calls `interrupt`, and the reason is raised."""
+        with self._lock:
+            self._interrupts.append(interrupt)
+        try:
+            self.check()
+            yield
+        except Exception:
+            self.check()
+            raise
+        finally:
+            with self._lock:
+                self._interrupts.remove(interrupt)

@@ -5,11 +5,14 @@ import random
 import shutil
 from contextlib import suppress
 
+import pyarrow as pa
 import pytest
 from support import Clock, connect
 
 import forebay
-from forebay.fs import Files
+from forebay.fs import Files, Settings
+from forebay.lake.parquet import ParquetFiles, encode
+from forebay.lake.store import LocalStore
 from forebay.log import LogReader
 
 ROUNDS = int(os.environ.get("FOREBAY_DAMAGE_ROUNDS", 1))
@@ -133,3 +136,15 @@ def test_the_log_reader_yields_its_own_records_or_an_error(sound, tmp_path):
             assert found == expected[: len(found)], number
         path.write_bytes(whole)
     assert errors
+
+
+def test_a_flipped_bit_in_a_parquet_footer_gives_an_error_or_the_right_bounds(tmp_path):
+    whole, store = (
+        encode(pa.table({"id": [1, 2]}), Settings()).to_pybytes(),
+        LocalStore(Files(), tmp_path),
+    )
+    for at in range(len(whole) - 8 - int.from_bytes(whole[-8:-4], "little"), len(whole)):
+        for bit in (1, 2, 64):
+            (tmp_path / "file").write_bytes(whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :])
+            with suppress(ValueError, OSError):  # which the lake reports as its own errors
+                assert ParquetFiles(store).bounds("file", 0, "id") == (1, 2)

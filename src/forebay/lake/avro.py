@@ -17,4 +17,7 @@ fastavro.read.BLOCK_READERS["zstandard"] = _read_zstd_block
 
 
 def decode(data: bytes) -> list[dict[str, Any]]:
-    return list(fastavro.reader(io.BytesIO(data)))  # type: ignore[arg-type]
+    try:
+        return list(fastavro.reader(io.BytesIO(data)))  # type: ignore[arg-type]
+    except Exception as error:  # Avro has no checksum, so damage can show as any error
+        raise ValueError(f"its Avro cannot be decoded ({error!r})") from error

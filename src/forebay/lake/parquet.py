@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from forebay.catalog.values import conform
 from forebay.fs import Settings
+from forebay.lake.footer import UNSEALED, read_footer, seal
 from forebay.lake.store import Store
 
 
@@ -23,7 +24,7 @@ class ParquetFiles:
 
     def _footer(self, path: str) -> pq.FileMetaData:
         with self._store.open(path) as source:
-            return pq.read_metadata(source)
+            return read_footer(source, path)
 
     def _row_groups(self, path: str) -> list[range]:
         """The row positions in each row group."""
@@ -104,15 +105,16 @@ def _with_statistics(table: pa.Table) -> bool | list[str]:
 
 def encode(table: pa.Table, settings: Settings) -> pa.Buffer:
     sink = pa.BufferOutputStream()
-    pq.write_table(
-        table,
+    with pq.ParquetWriter(
         sink,
-        row_group_size=settings.row_group_rows,
+        table.schema,
         compression="zstd",
         store_decimal_as_integer=True,
         store_schema=False,
         write_page_checksum=True,
         write_statistics=_with_statistics(table),
         dictionary_pagesize_limit=1 << 18,  # give up early on values that hardly repeat
-    )
-    return sink.getvalue()
+    ) as writer:
+        writer.write_table(table, row_group_size=settings.row_group_rows)
+        writer.add_key_value_metadata(UNSEALED)
+    return seal(sink.getvalue())

@@ -1,0 +1,50 @@
+"""A checksum for a Parquet file's footer, which the format leaves without one.
+
+Damaged statistics would prune rows that a query wants, and some damage makes pyarrow abort the
+process. So the footer's own key-value metadata holds its checksum, taken with zeros in that place.
+"""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from forebay.fs.formats import checksum
+
+_KEY, _ZEROS = b"forebay.footer-crc32c", b"0" * 8
+_ENTRY = _KEY + b"\x18\x08"  # and then, in Thrift's compact protocol, a value of 8 bytes
+_MAGIC, _TRAILER, _USUAL_SIZE = b"PAR1", 8, 1 << 16
+
+UNSEALED = {_KEY: _ZEROS}
+
+
+def _size(data: bytes | pa.Buffer) -> int:
+    """Of the footer and the trailer that end the data."""
+    return int.from_bytes(bytes(data[-_TRAILER:][:4]), "little") + _TRAILER
+
+
+def _sealed(footer: bytes) -> bytes:
+    """Another engine's stays as it is."""
+    head, entry, rest = footer.rpartition(_ENTRY)
+    if not entry:
+        return footer
+    rest = rest[len(_ZEROS) :]
+    return b"%b%b%08x%b" % (head, entry, checksum(head, entry, _ZEROS, rest), rest)
+
+
+def seal(file: pa.Buffer) -> pa.Buffer:
+    """Fill in the checksum of a file that was written with the metadata `UNSEALED`."""
+    start = len(file) - _size(file)
+    return pa.py_buffer(b"".join([file[:start], _sealed(file[start:].to_pybytes())]))
+
+
+def read_footer(source: pa.NativeFile, path: str) -> pq.FileMetaData:
+    def last(size: int) -> bytes:
+        size = min(size, source.size())
+        return bytes(source.read_at(size, source.size() - size))
+
+    tail = last(_USUAL_SIZE)
+    footer = tail[-size:] if (size := _size(tail)) <= len(tail) else last(size)
+    # A column's statistics may hold any bytes, so only the parsed footer tells of a checksum.
+    parsed = pq.read_metadata(pa.BufferReader(_MAGIC + footer))
+    if _sealed(footer) != footer and _KEY in (parsed.metadata or ()):
+        raise ValueError(f"the checksum of the footer of {path} is wrong")
+    return parsed

@@ -87,7 +87,7 @@ class Guess:
     def see(self, cells: Cells) -> None:
         if not isinstance(cells, list):
             if self._has_types:
-                self._stored = _stored_type(cells.type)
+                self._stored = stored_type(cells.type)
             else:
                 self._see_texts(cells)
             return
@@ -187,11 +187,11 @@ class Guess:
         self._has_nanoseconds |= _any_match(moments, r"\.\d{7}")
 
 
-def _stored_type(kind: pa.DataType) -> DataType:
+def stored_type(kind: pa.DataType) -> DataType:
     if kind in _BY_ARROW_TYPE:
         return _BY_ARROW_TYPE[kind]
     if pa.types.is_dictionary(kind):
-        return _stored_type(kind.value_type)
+        return stored_type(kind.value_type)
     if pa.types.is_integer(kind):
         return _BIGINT if kind.bit_width < 64 else DataType("DECIMAL", 20)
     if pa.types.is_decimal(kind):
@@ -202,12 +202,12 @@ def _stored_type(kind: pa.DataType) -> DataType:
         precision = {"s": 0, "ms": 3, "us": 6, "ns": 9}[kind.unit]
         return DataType("TIMESTAMP_LTZ" if kind.tz else "TIMESTAMP", precision)
     if pa.types.is_map(kind):
-        key, value = _stored_type(kind.key_type), _stored_type(kind.item_type)
+        key, value = stored_type(kind.key_type), stored_type(kind.item_type)
         return DataType("MAP", fields=(Field("key", key), Field("value", value)))
     if pa.types.is_struct(kind):
-        return DataType("ROW", fields=tuple(Field(f.name, _stored_type(f.type)) for f in kind))
+        return DataType("ROW", fields=tuple(Field(f.name, stored_type(f.type)) for f in kind))
     if pa.types.is_nested(kind):
-        return DataType("ARRAY", fields=(Field("element", _stored_type(kind.value_type)),))
+        return DataType("ARRAY", fields=(Field("element", stored_type(kind.value_type)),))
     if "binary" in str(kind):
         return DataType("BYTES")
     if "string" in str(kind) or pa.types.is_null(kind) or isinstance(kind, pa.BaseExtensionType):

@@ -85,5 +85,38 @@
         </dependency>
       </dependencies>
     </profile>
+
+    <profile>
+      <id>fluss</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.fluss</groupId>
+          <artifactId>fluss-client</artifactId>
+          <version>1.0.0</version>
+        </dependency>
+        <dependency>
+          <groupId>org.slf4j</groupId>
+          <artifactId>slf4j-simple</artifactId>
+          <version>1.7.36</version>
+        </dependency>
+      </dependencies>
+    </profile>
+
+    <!-- The newest server on Maven Central. It holds the client's classes, in that older version. -->
+    <profile>
+      <id>fluss-server</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.fluss</groupId>
+          <artifactId>fluss-server</artifactId>
+          <version>0.9.1-incubating</version>
+        </dependency>
+        <dependency>
+          <groupId>org.slf4j</groupId>
+          <artifactId>slf4j-simple</artifactId>
+          <version>1.7.36</version>
+        </dependency>
+      </dependencies>
+    </profile>
   </profiles>
 </project>

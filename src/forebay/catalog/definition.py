@@ -25,9 +25,9 @@ _RESERVED |= {"_sequence_number", "_value_kind"}  # Paimon's, as is the prefix `
 _MINUTE, _HOUR, _DAY = 60_000, 3_600_000, 86_400_000
 
 
-def _has_nanoseconds(type_: types.DataType) -> bool:
+def has_nanoseconds(type_: types.DataType) -> bool:
     finer = type_.root in types.TIMESTAMPS and type_.size > 6
-    return finer or any(_has_nanoseconds(field.type) for field in type_.fields)
+    return finer or any(has_nanoseconds(field.type) for field in type_.fields)
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ class Definition:
                 "Choose another bucket key, or one bucket."
             )
         for column in self.columns:
-            if _has_nanoseconds(column.type):
+            if has_nanoseconds(column.type):
                 raise InvalidError(
                     f"column '{column.name}' is {column.type}, but Iceberg stores timestamps only "
                     "to the microsecond. Use a precision of at most 6."

@@ -11,7 +11,7 @@ from forebay.catalog.values import conform
 from forebay.fs import Settings
 from forebay.kernels.arrays import kinds_of
 from forebay.kernels.changes import DELETE, UPDATE_AFTER
-from forebay.lake.format import Bucket, Hidden, LakeFile, Snapshot
+from forebay.lake.format import Bucket, Hidden, Lake, LakeFile, Snapshot
 from forebay.lake.hidden import key_order, supersede
 from forebay.lake.keeper import LakeKeeper
 from forebay.lake.tiering import buckets_in
@@ -23,12 +23,17 @@ from forebay.table.view import is_visible
 
 @dataclass(frozen=True)
 class Tail:
-    snapshot: Snapshot
     files: list[LakeFile]
     hidden: Hidden
     rows: Tree
     position: int
     changes: int = 0
+
+    @classmethod
+    def empty(cls, lake: Lake, view: View, files: list[LakeFile], hidden: Hidden, at: int) -> Self:
+        table, mask = view.plan.table, lake.env.settings.hash_mask
+        layout = Layout(view.plan.change_schema, table.primary_key, 0, table.seed, mask)
+        return cls(files, hidden, Tree(layout), at)
 
     def scan(self, schema: pa.Schema, settings: Settings) -> Iterator[pa.RecordBatch]:
         return (conform(b, schema) for b, _ in self.rows.scan(settings, is_visible, schema.names))
@@ -59,7 +64,7 @@ class Tail:
                 hide()
                 start = record.end
         hide()
-        return type(self)(self.snapshot, self.files, hidden, rows, view.position, changes)
+        return type(self)(self.files, hidden, rows, view.position, changes)
 
 
 class Tails:
@@ -68,24 +73,16 @@ class Tails:
     def __init__(self, keeper: LakeKeeper, log: LogReader) -> None:
         self._keeper, self._log = keeper, log
         self._lock = threading.Lock()
-        self._last: Tail | None = None
+        self._last: tuple[str, Tail] | None = None
 
     def between(self, snapshot: Snapshot, view: View) -> Tail:
         with self._lock:
-            tail = self._last
-            if not tail or tail.snapshot.token != snapshot.token or tail.position > view.position:
-                tail = self._empty(snapshot, view)
+            token, tail = self._last or (None, None)
+            if not tail or token != snapshot.token or tail.position > view.position:
+                lake, hidden = self._keeper.lake, self._keeper.hidden.load(snapshot)
+                files = lake.files(snapshot)
+                tail = Tail.empty(lake, view, files, hidden, snapshot.progress.position)
             if tail.position < view.position:
                 tail = tail.extended(self._keeper, self._log, view)
-            self._last = tail
+            self._last = snapshot.token, tail
             return tail
-
-    def _empty(self, snapshot: Snapshot, view: View) -> Tail:
-        lake, table = self._keeper.lake, view.plan.table
-        layout = Layout(
-            view.plan.change_schema, table.primary_key, 0, table.seed, lake.env.settings.hash_mask
-        )
-        hidden = self._keeper.hidden.load(snapshot)
-        return Tail(
-            snapshot, lake.files(snapshot), hidden, Tree(layout), snapshot.progress.position
-        )

@@ -12,8 +12,8 @@ from pyroaring import BitMap
 
 from forebay.lake import parquet
 from forebay.lake.format import Bucket, Lake, LakeFile
-from forebay.lake.iceberg.io import StoreIO
 from forebay.lake.iceberg.listing import Listed, Listing, is_bucketed
+from forebay.lake.iceberg.locations import location_of
 from forebay.lake.iceberg.metrics import metrics, plain_type
 from forebay.lake.iceberg.parquet import stored_type
 from forebay.lake.iceberg.schema import file_field
@@ -34,9 +34,41 @@ def target_of(deletes: DataFile) -> str | None:
     return low.decode() if low and low == high else None
 
 
+def position_deletes(location: str, positions: BitMap) -> pa.Table:
+    columns = pa.repeat(location, len(positions)), np.asarray(positions.to_array())
+    return pa.table(list(columns), _DELETES.names).cast(_DELETES)
+
+
+def delete_bounds(deletes: pa.Table) -> dict[str, Any]:
+    """The first and the last data file that sorted position deletes are for."""
+    low, high = ({_PATH_ID: deletes["file_path"][at].as_py().encode()} for at in (0, -1))
+    return {"lower_bounds": low, "upper_bounds": high}
+
+
+def put_file(
+    lake: Lake,
+    path: str,
+    data: pa.Table,
+    content: DataFileContent,
+    partition: Record,
+    column_metrics: dict[str, Any],
+) -> DataFile:
+    encoded = parquet.encode(data, lake.env.settings)
+    lake.store.put(path, encoded)
+    return DataFile.from_args(
+        content=content,
+        file_path=location_of(lake.store, path),
+        file_format=FileFormat.PARQUET,
+        partition=partition,
+        record_count=data.num_rows,
+        file_size_in_bytes=len(encoded),
+        **column_metrics,
+    )
+
+
 class DataFiles:
-    def __init__(self, lake: Lake, listing: Listing, io: StoreIO) -> None:
-        self._lake, self._table, self._listing, self._io = lake, lake.table, listing, io
+    def __init__(self, lake: Lake, listing: Listing) -> None:
+        self._lake, self._table, self._listing = lake, lake.table, listing
 
     def _partition_of(self, bucket: Bucket) -> tuple[Any, ...]:
         columns = partition_values(self._table, [bucket[0]]).columns
@@ -52,38 +84,18 @@ class DataFiles:
         stored = pa.schema(file_field(f, table.schema.field(f.name).type) for f in fields)
         for number, rows in enumerate(parquet.file_sized(batches, self._lake.env.settings)):
             data = rows.select(stored.names).cast(stored)
-            name = f"data-{run}-{sequence}-{number}"
-            file = self._put(
-                name, data, DataFileContent.DATA, Record(*partition), metrics(data, fields)
+            path, content = f"data/data-{run}-{sequence}-{number}.parquet", DataFileContent.DATA
+            file = put_file(
+                self._lake, path, data, content, Record(*partition), metrics(data, fields)
             )
             sequence += 0 if table.primary_key else data.num_rows  # appended rows are numbered
             listed = Listed(file.file_path, partition, file.record_count, file.file_size_in_bytes)
             yield self._listing.describe(listed, file)
 
     def write_deletes(self, target: DataFile, positions: BitMap) -> DataFile:
-        columns = pa.repeat(target.file_path, len(positions)), np.asarray(positions.to_array())
-        data = pa.table(list(columns), _DELETES.names).cast(_DELETES)
-        only = {_PATH_ID: target.file_path.encode()}
-        bounds = {"lower_bounds": only, "upper_bounds": only}
-        name = f"deletes-{self._lake.new_name()}"
-        return self._put(name, data, DataFileContent.POSITION_DELETES, target.partition, bounds)
-
-    def _put(
-        self,
-        name: str,
-        data: pa.Table,
-        content: DataFileContent,
-        partition: Record,
-        column_metrics: dict[str, Any],
-    ) -> DataFile:
-        path, encoded = f"data/{name}.parquet", parquet.encode(data, self._lake.env.settings)
-        self._lake.store.put(path, encoded)
-        return DataFile.from_args(
-            content=content,
-            file_path=self._io.location(path),
-            file_format=FileFormat.PARQUET,
-            partition=partition,
-            record_count=data.num_rows,
-            file_size_in_bytes=len(encoded),
-            **column_metrics,
+        data = position_deletes(target.file_path, positions)
+        path, content = (
+            f"data/deletes-{self._lake.new_name()}.parquet",
+            DataFileContent.POSITION_DELETES,
         )
+        return put_file(self._lake, path, data, content, target.partition, delete_bounds(data))

@@ -23,7 +23,7 @@ from forebay.lake.iceberg.locations import decoding
 _MAX_MANIFESTS = 16  # of data files, and again of delete files
 
 
-class _DeleteManifestWriter(ManifestWriterV2):
+class DeleteManifestWriter(ManifestWriterV2):
     """pyiceberg writes only manifests of data files."""
 
     def content(self) -> ManifestContent:
@@ -119,7 +119,7 @@ class _Writer:
     def _open(self, role: str) -> ManifestWriterV2:
         stem = self.snapshot.manifest_list.removesuffix(".avro")
         output = self.io.new_output(f"{stem}-{role}-{self.content.name.lower()}.avro")
-        kind = ManifestWriterV2 if self.content == ManifestContent.DATA else _DeleteManifestWriter
+        kind = ManifestWriterV2 if self.content == ManifestContent.DATA else DeleteManifestWriter
         spec, schema = self.metadata.specs()[0], self.metadata.schema()
         return kind(spec, schema, output, self.snapshot.snapshot_id, "deflate")
 

@@ -55,8 +55,9 @@ def _field(source: Field, ids: Iterator[int], required: bool = False) -> iceberg
     )
 
 
-def new_schema(table: Definition) -> Schema:
-    ids, required = count(1), {*table.primary_key, *table.partition_key}
+def new_schema(table: Definition, ids: Iterator[int] | None = None) -> Schema:
+    """A field takes its id before its parts do."""
+    ids, required = ids or count(1), {*table.primary_key, *table.partition_key}
     fields = {c.name: _field(c, ids, c.name in required) for c in table.columns}
     # Iceberg takes no floating-point column as part of a row's identifier.
     exact = all(table.column(name).type.root not in FLOATS for name in table.primary_key)

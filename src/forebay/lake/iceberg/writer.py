@@ -49,7 +49,7 @@ class Writer:
         self._metadata, self._io = metadata, StoreIO.of(lake.store)
         self.catalog = CatalogEntry(lake.table, self._io, lake.env.files, warehouse, options)
         self._manifests = Manifests(self._io)
-        self._data_files = DataFiles(lake, listing, self._io)
+        self._data_files = DataFiles(lake, listing)
         self._schema = Schema()  # with the catalog's field ids, once `prepare` has run
 
     def _load(self) -> Table | None:

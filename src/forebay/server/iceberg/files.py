@@ -1,0 +1,106 @@
+"""Writes the Parquet and Avro files of a plan, and describes the lake's own files."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from pyiceberg.manifest import (
+    DataFile,
+    DataFileContent,
+    FileFormat,
+    ManifestEntry,
+    ManifestFile,
+    ManifestWriterV2,
+    write_manifest_list,
+)
+from pyiceberg.partitioning import UNPARTITIONED_PARTITION_SPEC
+from pyiceberg.schema import Schema
+from pyiceberg.typedef import Record
+
+from forebay.lake.format import Hidden, Lake, LakeFile
+from forebay.lake.iceberg.files import delete_bounds, position_deletes, put_file
+from forebay.lake.iceberg.io import StoreIO
+from forebay.lake.iceberg.manifests import DeleteManifestWriter
+from forebay.lake.iceberg.metrics import metrics
+from forebay.lake.iceberg.schema import file_field
+from forebay.lake.parquet import file_sized
+from forebay.server.iceberg.leases import Leases
+from forebay.server.iceberg.schema import reads_as
+
+# A position delete applies to data files of its own sequence number, so one serves all files.
+SEQUENCE = 1
+
+
+class PlanFiles:
+    def __init__(self, lake: Lake, schema: Schema, leases: Leases) -> None:
+        self.lake, self.schema, self._leases = lake, schema, leases
+        self.io = StoreIO.of(lake.store)
+        held = lake.table.schema
+        self._stored = pa.schema(file_field(f, held.field(f.name).type) for f in schema.fields)
+
+    def describe(self, file: LakeFile) -> DataFile:
+        """A lake file or, if engines would misread it, a copy with each row in its position."""
+        parquet, held = self.lake.parquet, self.lake.table.schema
+        if not reads_as(parquet.footer(file.path).schema.to_arrow_schema(), self._stored):
+            numbers = range(len(parquet.row_groups(file.path)))
+            batches = [parquet.read(file.path, number, held) for number in numbers]
+            return self.write_rows(pa.Table.from_batches(batches, held))
+        return DataFile.from_args(
+            content=DataFileContent.DATA,
+            file_path=self.io.location(file.path),
+            file_format=FileFormat.PARQUET,
+            partition=Record(),
+            record_count=file.rows,
+            file_size_in_bytes=file.bytes,
+            **self._bounds(file.path),
+        )
+
+    def _bounds(self, path: str) -> dict[str, Any]:
+        """They also prune by partition, which is why the served table needs no partition spec."""
+        parquet, ends = self.lake.parquet, {}
+        numbers = range(len(parquet.row_groups(path)))
+        for field in (field for field in self._stored if not pa.types.is_nested(field.type)):
+            pairs = [parquet.bounds(path, number, field.name) for number in numbers]
+            if pairs and all(pairs):
+                ends[field.name] = pa.array([end for p in pairs for end in p or ()], field.type)
+        found = metrics(pa.table(ends), (f for f in self.schema.fields if f.name in ends))
+        return {name: found[name] for name in ("lower_bounds", "upper_bounds")}
+
+    def write_rows(self, rows: pa.Table) -> DataFile:
+        data = rows.select(self._stored.names).cast(self._stored)
+        return self._put(data, DataFileContent.DATA, metrics(data, self.schema.fields))
+
+    def write_deletes(self, hidden: Hidden) -> Iterator[DataFile]:
+        """`hidden` is by the data files' locations."""
+        tables = (position_deletes(location, hidden[location]) for location in sorted(hidden))
+        batches = (batch for table in tables for batch in table.to_batches())
+        for data in file_sized(batches, self.lake.env.settings):
+            yield self._put(data, DataFileContent.POSITION_DELETES, delete_bounds(data))
+
+    def _put(self, data: pa.Table, content: DataFileContent, facts: dict[str, Any]) -> DataFile:
+        return put_file(self.lake, self._leases.new_path("parquet"), data, content, Record(), facts)
+
+    def _new_avro(self) -> Any:
+        return self.io.new_output(self.io.location(self._leases.new_path("avro")))
+
+    def write_manifest(self, files: Sequence[DataFile]) -> ManifestFile:
+        """Of data files, or else of delete files."""
+        is_data = files[0].content == DataFileContent.DATA
+        kind = ManifestWriterV2 if is_data else DeleteManifestWriter
+        numbers = dict.fromkeys(
+            ["snapshot_id", "sequence_number", "file_sequence_number"], SEQUENCE
+        )
+        spec = UNPARTITIONED_PARTITION_SPEC
+        with kind(spec, self.schema, self._new_avro(), SEQUENCE, "deflate") as writer:
+            for file in files:
+                writer.existing(ManifestEntry.from_args(data_file=file, **numbers))
+        manifest = writer.to_manifest_file()
+        manifest.sequence_number = SEQUENCE
+        return manifest
+
+    def write_manifest_list(self, snapshot: int, manifests: Iterable[ManifestFile]) -> str:
+        """Return its location."""
+        output = self._new_avro()
+        with write_manifest_list(2, output, snapshot, None, SEQUENCE, "deflate") as writer:
+            writer.add_manifests(list(manifests))
+        return str(output.location)

@@ -1,0 +1,127 @@
+"""One commit of a table as Iceberg metadata, which is never committed to the lake."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+from uuid import UUID
+
+from forebay.errors import ExpiredError
+from forebay.lake.format import LakeFile
+from forebay.lake.tiering import of_dropped_partitions
+from forebay.log import START
+from forebay.read.pinned import Pinned
+from forebay.server.iceberg.files import SEQUENCE, PlanFiles
+from forebay.server.iceberg.layers import Layer, Layers
+from forebay.server.iceberg.leases import Leases
+from forebay.server.iceberg.schema import served_schema
+
+
+class _Version(NamedTuple):
+    columns: int
+    snapshot: str | None
+    position: int = 0
+    partitions: frozenset[int] = frozenset()  # of a log table, which logs no delete if one goes
+
+    @classmethod
+    def of(cls, pinned: Pinned, is_tiered: bool) -> Self:
+        table, ledger = pinned.definition, pinned.view.ledger
+        tiered = len(table.columns), pinned.snapshot.token if pinned.snapshot else None
+        if is_tiered:
+            return cls(*tiered)
+        partitions = () if table.primary_key else (*ledger.partitions, *ledger.expired)
+        return cls(*tiered, ledger.position, frozenset(partitions))
+
+    def only_adds_to(self, earlier: Self) -> bool:
+        same_base = (self.columns, self.snapshot) == (earlier.columns, earlier.snapshot)
+        return same_base and self.partitions >= earlier.partitions
+
+
+@dataclass(frozen=True)
+class Plan:
+    version: _Version
+    is_tiered: bool
+    files: PlanFiles
+    in_lake: list[LakeFile]
+    layers: Sequence[Layer]
+    paths: Sequence[str]  # of the files that it needs, beside the lake's own
+    result: dict[str, Any]  # what a load answers
+
+    def shows(self, pinned: Pinned) -> bool:
+        return self.version == _Version.of(pinned, self.is_tiered)
+
+
+def make_plan(pinned: Pinned, is_tiered: bool, leases: Leases, last: Plan | None) -> Plan:
+    version, log = _Version.of(pinned, is_tiered), pinned.table.hot.log
+    if last and version.only_adds_to(last.version) and log.holds(last.layers[0].end):
+        files, in_lake, layers = last.files, last.in_lake, last.layers
+    else:
+        lake = pinned.table.lake
+        files = PlanFiles(lake, served_schema(lake, pinned.snapshot), leases)
+        in_lake, layers = _base(pinned, is_tiered, files, last)
+    if not is_tiered:
+        layers = Layers(pinned, files).extended(layers, in_lake)
+
+    metadata, path = _metadata(pinned, files, layers), leases.new_path("metadata.json")
+    files.lake.store.put(path, json.dumps(metadata).encode())
+    paths = {path, files.io.path(metadata["snapshots"][0]["manifest-list"])}
+    paths.update(path for layer in layers for path in layer.paths)
+    result = {"metadata-location": files.io.location(path), "metadata": metadata, "config": {}}
+    return Plan(
+        version, is_tiered, files, in_lake, layers, list(filter(leases.covers, paths)), result
+    )
+
+
+def _base(
+    pinned: Pinned, is_tiered: bool, files: PlanFiles, last: Plan | None
+) -> tuple[list[LakeFile], list[Layer]]:
+    table, lake, snapshot = pinned.definition, pinned.table.lake, pinned.snapshot
+    layers, in_lake = Layers(pinned, files), lake.files(snapshot) if snapshot else []
+    end = snapshot.progress.position if snapshot else START
+    if not is_tiered and (first := pinned.table.hot.log.segments()[0]) > end:
+        # Either the lake was off when that stretch of log went, or retention has overtaken us.
+        if lake.latest() != snapshot:
+            raise ExpiredError(f"table '{table}' was tiered while it was loaded. Try again.")
+        if table.primary_key:
+            return [], [layers.of_state()]
+        end = first
+    if snapshot and not is_tiered and not table.primary_key:
+        dropped = of_dropped_partitions(in_lake, snapshot, pinned.view)
+        in_lake = [file for file in in_lake if file not in dropped]
+    known = last.layers[0].data if last and last.files.schema == files.schema else {}
+    return in_lake, [layers.of_lake(in_lake, end, known)]
+
+
+def _metadata(pinned: Pinned, files: PlanFiles, layers: Sequence[Layer]) -> dict[str, Any]:
+    table = pinned.definition
+    id_ = files.lake.env.random.getrandbits(52) + 2  # engines cache by it
+    manifests = (manifest for layer in layers for manifest in layer.manifests)
+    records = sum(file.record_count for layer in layers for file in layer.data.values())
+    snapshot = {
+        "snapshot-id": id_,
+        "sequence-number": SEQUENCE,
+        "timestamp-ms": pinned.now,
+        "manifest-list": files.write_manifest_list(id_, manifests),
+        "summary": {"operation": "overwrite", "total-records": str(records)},
+        "schema-id": table.schema_id,
+    }
+    return {
+        "format-version": 2,
+        "table-uuid": str(UUID(table.uuid)),
+        "location": files.lake.store.location,
+        "last-sequence-number": SEQUENCE,
+        # DuckDB looks for an older snapshot if this is after the start of its transaction.
+        "last-updated-ms": 0,
+        "last-column-id": files.schema.highest_field_id,
+        "schemas": [{**json.loads(files.schema.model_dump_json()), "schema-id": table.schema_id}],
+        "current-schema-id": table.schema_id,
+        "partition-specs": [{"spec-id": 0, "fields": []}],
+        "default-spec-id": 0,
+        "last-partition-id": 999,
+        "sort-orders": [{"order-id": 0, "fields": []}],
+        "default-sort-order-id": 0,
+        "properties": {"comment": table.comment} if table.comment else {},
+        "snapshots": [snapshot],
+        "current-snapshot-id": id_,
+        "refs": {"main": {"snapshot-id": id_, "type": "branch"}},
+    }

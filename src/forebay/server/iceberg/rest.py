@@ -1,0 +1,150 @@
+"""The routes of Iceberg's REST protocol, and its errors."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from forebay.catalog.catalog import Catalog
+from forebay.catalog.definition import Definition
+from forebay.errors import Error, ExpiredError, InvalidError, NotFoundError, UnavailableError
+from forebay.server.iceberg.table import ServedTable
+from forebay.server.service import Service
+from forebay.sql.caller import Caller
+
+Answer: TypeAlias = tuple[int, dict[str, Any] | None]
+
+_TIERED = "__lake"
+_SWEEP_SECONDS = 5
+_ENDPOINTS = [
+    "GET /v1/{prefix}/namespaces",
+    "GET /v1/{prefix}/namespaces/{namespace}",
+    "HEAD /v1/{prefix}/namespaces/{namespace}",
+    "GET /v1/{prefix}/namespaces/{namespace}/tables",
+    "GET /v1/{prefix}/namespaces/{namespace}/tables/{table}",
+    "HEAD /v1/{prefix}/namespaces/{namespace}/tables/{table}",
+]
+_logger = logging.getLogger("forebay")
+
+
+class RestCatalog:
+    def __init__(self, service: Service) -> None:
+        self._service, self._warehouse = service, service.warehouse
+        self._tables: dict[tuple[int, bool], ServedTable] = {}
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._sweeper = threading.Thread(target=self._sweep_loop, name="forebay-sweep", daemon=True)
+        self._sweeper.start()
+
+    def answer(self, method: str, path: list[str], query: Mapping[str, str]) -> Answer:
+        # Java's client sends a space as `+`, which no name contains.
+        path = [segment.replace("+", " ") for segment in path]
+        try:
+            with self._service.request(Caller(may_write=False)):
+                status, body = self._route(method, path, query)
+        except InvalidError as error:
+            status, body = _error(400, "BadRequestException", error)
+        except (UnavailableError, ExpiredError) as error:
+            status, body = _error(503, "ServiceUnavailableException", error)
+        except Error as error:
+            status, body = _error(500, "ServiceFailureException", error)
+        return status, None if method == "HEAD" else body
+
+    def _route(self, method: str, path: list[str], query: Mapping[str, str]) -> Answer:
+        catalog = self._warehouse.catalog
+        match method, path:
+            case "POST", ["v1", "namespaces", _, "tables", _, "metrics"]:
+                return 204, None  # Java's client reports each scan
+            case (("POST" | "PUT" | "PATCH" | "DELETE"), _):
+                message = "this catalog is read-only. Write through Flight SQL or forebay.connect."
+                return _error(403, "ForbiddenException", message)
+            case "GET", ["v1", "config"]:
+                return 200, {"defaults": {}, "overrides": {}, "endpoints": _ENDPOINTS}
+            case "GET", ["v1", "namespaces"] if parent := query.get("parent"):
+                status, body = self._in_namespace("GET", parent, [])
+                return status, {"namespaces": []} if status == 200 else body
+            case "GET", ["v1", "namespaces"]:
+                return 200, {"namespaces": [[name] for name in _namespaces(catalog)]}
+            case (("GET" | "HEAD"), ["v1", "namespaces", namespace, *rest]):
+                return self._in_namespace(method, namespace, rest)
+        return _no_route()
+
+    def _in_namespace(self, method: str, namespace: str, path: list[str]) -> Answer:
+        catalog = self._warehouse.catalog
+        is_tiered = namespace.lower().endswith(_TIERED) and not catalog.find_database(namespace)
+        try:
+            database = catalog.database(namespace[: -len(_TIERED)] if is_tiered else namespace)
+        except NotFoundError as error:
+            return _error(404, "NoSuchNamespaceException", error)
+        parts = [database + _TIERED * is_tiered]
+        match method, path:
+            case "HEAD", []:
+                return 204, None
+            case "GET", []:
+                return 200, {"namespace": parts, "properties": {}}
+            case "GET", ["tables"]:
+                names = (t.name for t in catalog.tables_in(database) if t.storage.lake_enabled)
+                return 200, {"identifiers": [{"namespace": parts, "name": n} for n in names]}
+            case _, ["tables", name]:
+                try:
+                    table = catalog.table(database, name)
+                    self._warehouse.open(table).require_lake()
+                except InvalidError as error:
+                    return _error(404, "NoSuchTableException", error)
+                if method == "HEAD":
+                    return 204, None
+                return 200, self._served(table, is_tiered).load()
+        return _no_route()
+
+    def _served(self, table: Definition, is_tiered: bool) -> ServedTable:
+        with self._lock:
+            if (table.id, is_tiered) not in self._tables:
+                grace = self._service.config.limits.query_seconds
+                served = ServedTable(self._warehouse, table, is_tiered, grace)
+                self._tables[table.id, is_tiered] = served
+            return self._tables[table.id, is_tiered]
+
+    def _sweep_loop(self) -> None:
+        while not self._closed.wait(_SWEEP_SECONDS):
+            try:
+                self.sweep()
+            except Error:
+                continue  # the warehouse is closing, or a table has just been dropped
+            except Exception:
+                _logger.exception("the Iceberg catalog could not remove its old files")
+
+    def sweep(self) -> None:
+        """Remove the files whose grace is over, also those of a server that was killed."""
+        tables = self._warehouse.catalog.tables
+        for table in (table for table in tables.values() if table.has_had_lake):
+            for is_tiered in (False, True):
+                with suppress(Error):  # its lake is down, or it is damaged
+                    self._served(table, is_tiered).sweep()
+        with self._lock:
+            current = self._warehouse.catalog.tables
+            dropped = [self._tables.pop(key) for key in list(self._tables) if key[0] not in current]
+        for served in dropped:
+            served.close()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._sweeper.join()
+        with self._lock:
+            tables = list(self._tables.values())
+        for served in tables:
+            served.close()
+
+
+def _namespaces(catalog: Catalog) -> list[str]:
+    tiered = (name + _TIERED for name in catalog.databases)
+    return sorted([*catalog.databases, *(n for n in tiered if not catalog.find_database(n))])
+
+
+def _error(status: int, kind: str, message: object) -> Answer:
+    return status, {"error": {"message": str(message), "type": kind, "code": status}}
+
+
+def _no_route() -> Answer:
+    message = "no such route. This catalog lists namespaces and tables, and loads tables."
+    return _error(404, "NotFoundException", message)

@@ -36,6 +36,7 @@ class Transaction:
         self._sealed, self._spilled_at = sealed, view.ledger
         self.time = max(env.now(), view.ledger.time)
         self.has_indexed = False
+        self.rows = 0  # of input
         self.runs: list[Run] = []  # those that it has spilled
         # A record is held back until it is known whether another follows.
         self._held: tuple[dict[str, Any], Mapping[str, pa.RecordBatch]] | None = None
@@ -61,6 +62,7 @@ class Transaction:
             self.write(records[len(records) // 2 :])
         else:
             self._hold(merged, routes)
+            self.rows += len(records)
 
     def _merge(self, records: Records, routes: Routes) -> Merged:
         view = self.view

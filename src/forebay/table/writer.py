@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from time import perf_counter
 
 import pyarrow as pa
 
@@ -28,6 +29,7 @@ from forebay.state import Layer, Memtable, Tree, runs_to_merge
 from forebay.state.tree import Keep, keep_all, not_deleted
 from forebay.table.checkpoints import Checkpoints
 from forebay.table.ledger import Ledger
+from forebay.table.meter import Meter
 from forebay.table.reader import TableReader
 from forebay.table.transaction import Transaction
 from forebay.table.view import View
@@ -56,6 +58,7 @@ class TableWriter(TableReader):
         """
         super().__init__(env, folder, plan)
         self._wake, self.held = wake, held
+        self.meter = Meter()
         self._closed_before = 0  # memtables begun earlier may hold rows of an abandoned commit
         # Taken in this order. `_lock`, which guards the views, is innermost.
         self._write_lock = threading.RLock()
@@ -107,6 +110,7 @@ class TableWriter(TableReader):
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
         """One atomic commit, durable and visible when the block ends."""
+        started = perf_counter()
         try:
             with disk_errors(f"write to table '{self.plan.table}'"), self._turn():
                 self._make_room()
@@ -130,6 +134,8 @@ class TableWriter(TableReader):
                 with suppress(Error):
                     self._publish(head)
             raise
+        if transaction.rows:
+            self.meter.count(transaction.rows, perf_counter() - started)
         if transaction.runs:
             with suppress(OSError, Error):  # this only spares readers a long replay
                 self.flush()

@@ -56,3 +56,4 @@ def test_a_fresh_install_runs_the_demo(tmp_path, source, requirement):
     assert "$lake" in output
     (package,) = programs.parent.glob("lib/*/site-packages/forebay")
     assert (package / "py.typed").exists()
+    assert (package / "server/http/page.html").exists()

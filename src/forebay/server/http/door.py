@@ -1,22 +1,38 @@
 """The routes of the HTTP port, and who may use them."""
 
 import threading
+from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
+from forebay.server.http import page
 from forebay.server.http.guards import SiteGuard
 from forebay.server.http.listener import Listener
 from forebay.server.http.messages import RefusedError, Request, Response
+from forebay.server.http.survey import Survey
 from forebay.server.service import BusyError, Service
+
+
+class _Route(NamedTuple):
+    answer: Callable[[Request], Response]
+    methods: tuple[str, ...] = ("GET", "HEAD")
+    is_public: bool = False  # it needs no token, and so tells nothing of the warehouse
 
 
 class HttpDoor:
     def __init__(self, service: Service, port: int) -> None:
         self._service, config = service, service.config
-        self._guard = SiteGuard(config)
+        self._guard, self._survey = SiteGuard(config), Survey(service.warehouse)
         self._catalog: Any = None
         self._lock = threading.Lock()
+        self._routes = {
+            "/": _Route(lambda _: page.document(), is_public=True),
+            "/health": _Route(lambda _: Response.of_json({"status": "ok"}), is_public=True),
+            "/metrics": _Route(self._metrics),
+            "/page/overview": _Route(lambda _: page.overview(service, self._survey)),
+            "/page/query": _Route(lambda request: page.query(service, request), ("POST",)),
+        }
         self._listener = Listener(config, port, self._answer)
         self.url = f"{'https' if config.tls else 'http'}://{config.address(self._listener.port)}"
 
@@ -25,13 +41,23 @@ class HttpDoor:
         if self._service.is_stopping:
             raise BusyError("the server is stopping.")
         path, _, query = request.target.partition("?")
-        if path == "/health":
-            return Response.of_json({"status": "ok"})
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        self._service.config.tokens.may_write(token.strip() if scheme.lower() == "bearer" else None)
+        route = self._routes.get(path)
+        if not (route and route.is_public):
+            scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+            self._service.config.tokens.may_write(token if scheme.lower() == "bearer" else None)
         if path == "/iceberg" or path.startswith("/iceberg/"):
             return self._iceberg(request.method, path, query)
-        raise RefusedError(404, "no such path. There are /, /health, /metrics and /iceberg.")
+        if route is None:
+            raise RefusedError(404, "no such path. There are /, /health, /metrics and /iceberg.")
+        if request.method not in route.methods:
+            allowed = ", ".join(route.methods)
+            raise RefusedError(405, f"{path} takes only {allowed}.", Allow=allowed)
+        return route.answer(request)
+
+    def _metrics(self, _: Request) -> Response:
+        from forebay.server.http.metrics import scrape
+
+        return scrape(self._service, self._survey)
 
     def _iceberg(self, method: str, path: str, query: str) -> Response:
         with self._lock:
@@ -44,6 +70,7 @@ class HttpDoor:
 
     def stop(self) -> None:
         self._listener.stop()
+        self._survey.wait()
         with self._lock:
             if self._catalog:
                 self._catalog.close()

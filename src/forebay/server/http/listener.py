@@ -6,6 +6,7 @@ answered on a thread of its own, which cannot keep the process from ending.
 
 import asyncio
 import logging
+import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,7 +18,6 @@ from tornado.http1connection import HTTP1Connection
 from tornado.httpserver import HTTPServer
 from tornado.httputil import HTTPHeaders, HTTPMessageDelegate, ResponseStartLine
 from tornado.iostream import IOStream, StreamClosedError
-from tornado.netutil import bind_sockets
 
 from forebay.errors import Error, UnavailableError
 from forebay.server.http.messages import RefusedError, Request, Response
@@ -40,20 +40,20 @@ class Listener:
         logging.getLogger("tornado").setLevel(logging.CRITICAL)  # it quotes malformed headers
         self._server = _Server(config, answer)
         try:
-            sockets = bind_sockets(port, config.host)
+            listening = _bind(config.host, port)
         except OSError:
             raise UnavailableError(
                 f"cannot listen on {config.address(port)}. Choose another --http-port."
             ) from None
-        self.port: int = sockets[0].getsockname()[1]
+        self.port: int = listening.getsockname()[1]
         self._stopped: Future[None] = Future()
         self._thread = threading.Thread(
-            target=asyncio.run, args=[self._serve(sockets)], name="forebay-http", daemon=True
+            target=asyncio.run, args=[self._serve(listening)], name="forebay-http", daemon=True
         )
         self._thread.start()
 
-    async def _serve(self, sockets: list[Any]) -> None:
-        self._server.add_sockets(sockets)
+    async def _serve(self, listening: socket.socket) -> None:
+        self._server.add_socket(listening)
         await asyncio.wrap_future(self._stopped)
         self._server.stop()
         if self._server.replies:
@@ -63,6 +63,14 @@ class Listener:
     def stop(self) -> None:
         self._stopped.set_result(None)
         self._thread.join()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """A name with several addresses gets one of IPv4 if it can."""
+    family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    listening = socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+    listening.setblocking(False)
+    return listening
 
 
 class _Server(HTTPServer):

@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 KERNELS := $(wildcard src/forebay/kernels/*.pyx src/forebay/kernels/*.pxd)
 READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java build/spark
 FLUSS := build/fluss build/fluss-server
-SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl
+SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl build/trino/opt/trino-server
 
 .PHONY: demo test soak sanitize interop package lint clean
 
@@ -27,7 +27,7 @@ sanitize: $(VENV)/dev
 	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc ARROW_DEFAULT_MEMORY_POOL=system \
 	PYTHONPATH=build/sanitize/lib $(BIN)/pytest -q --capture=sys tests/kernels tests/test_arrow_inputs.py
 
-interop: $(VENV)/dev $(READERS:%=%/installed) $(FLUSS:%=%/installed) build/debezium/installed $(SERVERS)
+interop: $(VENV)/dev $(READERS:%=%/installed) $(FLUSS:%=%/installed) build/debezium/installed build/jdbc/installed $(SERVERS)
 	$(BIN)/pytest -q tests/interop --ignore tests/interop/test_package.py
 
 package: $(VENV)/dev
@@ -70,3 +70,6 @@ build/seaweedfs/bin/weed:
 
 build/postgresql/bin/pg_ctl:
 	micromamba create -q -y -p "$(CURDIR)/build/postgresql" -c conda-forge postgresql=17.10
+
+build/trino/opt/trino-server:
+	micromamba create -q -y -p "$(CURDIR)/build/trino" -c conda-forge trino-server=434

@@ -118,5 +118,22 @@
         </dependency>
       </dependencies>
     </profile>
+
+    <profile>
+      <id>jdbc</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.arrow</groupId>
+          <artifactId>flight-sql-jdbc-driver</artifactId>
+          <version>18.3.0</version>
+          <exclusions>
+            <exclusion>
+              <groupId>*</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+      </dependencies>
+    </profile>
   </profiles>
 </project>

@@ -1,7 +1,8 @@
 """A checksum for a Parquet file's footer, which the format leaves without one.
 
 Damaged statistics would prune rows that a query wants, and some damage makes pyarrow abort the
-process. So the footer's own key-value metadata holds its checksum, taken with zeros in that place.
+process. So the footer's own key-value metadata holds its size and checksum. The size tells a
+damaged footer from one into which another engine has copied that metadata.
 """
 
 import pyarrow as pa
@@ -9,8 +10,8 @@ import pyarrow.parquet as pq
 
 from forebay.fs.formats import checksum
 
-_KEY, _ZEROS = b"forebay.footer-crc32c", b"0" * 8
-_ENTRY = _KEY + b"\x18\x08"  # and then, in Thrift's compact protocol, a value of 8 bytes
+_KEY, _ZEROS = b"forebay.footer-crc32c", b"0" * 16
+_ENTRY = _KEY + b"\x18\x10"  # and then, in Thrift's compact protocol, a value of 16 bytes
 _MAGIC, _TRAILER, _USUAL_SIZE = b"PAR1", 8, 1 << 16
 
 UNSEALED = {_KEY: _ZEROS}
@@ -22,12 +23,9 @@ def _size(data: bytes | pa.Buffer) -> int:
 
 
 def _sealed(footer: bytes) -> bytes:
-    """Another engine's stays as it is."""
     head, entry, rest = footer.rpartition(_ENTRY)
-    if not entry:
-        return footer
     rest = rest[len(_ZEROS) :]
-    return b"%b%b%08x%b" % (head, entry, checksum(head, entry, _ZEROS, rest), rest)
+    return b"%b%b%08x%08x%b" % (head, entry, len(footer), checksum(head, entry, _ZEROS, rest), rest)
 
 
 def seal(file: pa.Buffer) -> pa.Buffer:
@@ -43,8 +41,8 @@ def read_footer(source: pa.NativeFile, path: str) -> pq.FileMetaData:
 
     tail = last(_USUAL_SIZE)
     footer = tail[-size:] if (size := _size(tail)) <= len(tail) else last(size)
-    # A column's statistics may hold any bytes, so only the parsed footer tells of a checksum.
     parsed = pq.read_metadata(pa.BufferReader(_MAGIC + footer))
-    if _sealed(footer) != footer and _KEY in (parsed.metadata or ()):
+    is_sealed = (parsed.metadata or {}).get(_KEY, b"").startswith(b"%08x" % len(footer))
+    if is_sealed and _sealed(footer) != footer:
         raise ValueError(f"the checksum of the footer of {path} is wrong")
     return parsed

@@ -23,6 +23,7 @@ class Catalog:
     lake_options: dict[str, str] = field(default_factory=dict)  # only those that are no secret
     jobs: tuple[Job, ...] = ()
     next_job: int = 1
+    descriptions: dict[str, Any] = field(default_factory=dict)  # of databases, by Fluss clients
 
     @cached_property
     def running_jobs(self) -> list[Job]:
@@ -58,6 +59,10 @@ class Catalog:
         if table not in self.tables:
             raise NotFoundError("the table has been dropped.")
         return self.tables[table]
+
+    def describing(self, database: str, description: Any) -> Self:
+        every = {**self.descriptions, database: description}
+        return replace(self, descriptions={name: each for name, each in every.items() if each})
 
     def with_table(self, table: Definition) -> Self:
         tables = {**self.tables, table.id: table}
@@ -98,6 +103,7 @@ class Catalog:
             "lake_options": self.lake_options,
             "jobs": [job.to_json() for job in self.jobs],
             "next_job": self.next_job,
+            "descriptions": self.descriptions,
         }
 
     @classmethod
@@ -106,7 +112,8 @@ class Catalog:
         dropped = tuple(map(Definition.from_json, data["dropped"]))
         lake = data["lake"], data["lake_options"]
         jobs = tuple(map(Job.from_json, data.get("jobs", ()))), data.get("next_job", 1)
-        return cls(tuple(data["databases"]), tables, dropped, data["next_id"], *lake, *jobs)
+        databases, descriptions = tuple(data["databases"]), data.get("descriptions", {})
+        return cls(databases, tables, dropped, data["next_id"], *lake, *jobs, descriptions)
 
 
 def check_name(name: str, kind: str) -> None:

@@ -84,6 +84,15 @@ def check_names(keys: Collection[str]) -> None:
         warn(f"option '{key}' has no effect in forebay")
 
 
+def check_alterable(keys: Collection[str]) -> None:
+    for key in keys:
+        if key not in ALTERABLE and (key in KNOWN or key.startswith("fields.")):
+            raise InvalidError(
+                f"option '{key}' is fixed when a table is created. Create a new table and copy the "
+                f"rows. These can change: {', '.join(ALTERABLE)}."
+            )
+
+
 class Options:
     """Typed access to options. It remembers which were read, so that none is ignored."""
 

@@ -1,6 +1,5 @@
 """CREATE, ALTER and DROP."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from forebay.catalog import options, types
@@ -162,7 +161,7 @@ def alter(session: Session, words: Words) -> None:
         removed = words.items(words.string) if action == "RESET" else []
         words.end()
         options.check_names(removed)
-        _check_alterable([*given, *removed])
+        options.check_alterable([*given, *removed])
 
         def changed(old: Definition) -> Definition:
             kept = {key: value for key, value in old.options.items() if key not in removed}
@@ -183,12 +182,3 @@ def _added_columns(words: Words) -> tuple[Field, ...]:
             "an added column is NULL in old rows, so it cannot be NOT NULL or a key."
         )
     return tuple(columns)
-
-
-def _check_alterable(keys: Iterable[str]) -> None:
-    for key in keys:
-        if key not in options.ALTERABLE and (key in options.KNOWN or key.startswith("fields.")):
-            raise InvalidError(
-                f"option '{key}' is fixed when a table is created. Create a new table and copy the "
-                f"rows. These can change: {', '.join(options.ALTERABLE)}."
-            )

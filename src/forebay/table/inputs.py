@@ -75,7 +75,7 @@ def write(
         for piece in slices(data, writer.env.settings):
             with counted_from(rows):
                 convert = _from_dicts if isinstance(piece, list) else _from_arrow
-                records = _assemble(plan, *convert(plan.table, piece, zone), len(piece), source)
+                records = assemble(plan, *convert(plan.table, piece, zone), len(piece), source)
                 records = admit(plan, records)
                 check_rows(plan.table, records)
                 transaction.write(records)
@@ -170,7 +170,7 @@ def _from_dicts(
     return arrays, omitted
 
 
-def _assemble(
+def assemble(
     plan: Plan,
     arrays: dict[str, pa.Array],
     omitted: dict[str, Flags],

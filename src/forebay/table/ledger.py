@@ -13,6 +13,7 @@ from forebay.merge import Counters
 Partition: TypeAlias = tuple[str, ...]  # its values as text; empty if there are no partitions
 
 _RECORD_OVERHEAD = 8192  # what holding or replaying one record costs, in bytes of data
+_RECEIPT_SWEEP = 60_000  # there may be too many to look through at each commit
 
 
 class Span(NamedTuple):
@@ -82,10 +83,12 @@ class Ledger:
             bookmarks = {k: v for k, v in {**bookmarks, **notes["bookmarks"]}.items() if v}
         receipts = self.receipts
         if "receipts" in notes:
-            receipts = {k: v for k, v in receipts.items() if v.expires > notes["time"]}
+            receipts = {**receipts}
             receipts |= {
                 k: Receipt(expires, end, v) for k, (expires, v) in notes["receipts"].items()
             }
+        if notes["time"] // _RECEIPT_SWEEP > self.time // _RECEIPT_SWEEP:
+            receipts = {k: v for k, v in receipts.items() if v.expires > notes["time"]}
         return type(self)(
             end,
             notes["time"],
@@ -117,6 +120,9 @@ class Ledger:
 
     def holds(self, partition: int) -> bool:
         return partition == 0 or partition in self.partitions
+
+    def end_offset(self, partition: int, bucket: int) -> int:
+        return self.buckets.get((partition, bucket), (0, 0))[0]
 
     @property
     def rows(self) -> int:

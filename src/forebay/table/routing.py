@@ -32,11 +32,11 @@ class Routes:
         return counts
 
 
-def route(table: Definition, batch: pa.RecordBatch, turn: int = 0) -> Routes:
-    """Without a bucket key, a whole batch goes to one bucket, and batches take turns."""
+def route(table: Definition, batch: pa.RecordBatch, turn: int | Positions = 0) -> Routes:
+    """Without a bucket key, `turn` picks the bucket: of the whole batch, or of each row."""
     storage = table.storage
     hashed = storage.buckets > 1 and storage.bucket_key
-    if not hashed and not table.partition_key:
+    if not hashed and not table.partition_key and isinstance(turn, int):
         return Routes([((), turn % storage.buckets)])
     codes = np.full(batch.num_rows, turn % storage.buckets, np.int64)
     if hashed:

@@ -17,7 +17,7 @@ from forebay.kernels.arrays import all_of_kind
 from forebay.kernels.changes import DELETE, INSERT
 from forebay.kernels.parallel import together
 from forebay.log import LogWriter
-from forebay.merge import Merged, Records, merge
+from forebay.merge import Merged, Plan, Records, merge
 from forebay.merge.plan import KIND
 from forebay.state import Run, Tree, runs_to_merge
 from forebay.state.tree import keep_all, not_deleted
@@ -42,35 +42,44 @@ class Transaction:
         self._held: tuple[dict[str, Any], Mapping[str, pa.RecordBatch]] | None = None
         self._closing_notes: dict[str, Any] = {}
 
-    def write(self, records: Records) -> None:
+    def write(
+        self, records: Records, buckets: Positions | None = None, plan: Plan | None = None
+    ) -> None:
+        """`buckets` places the rows of a table with no bucket key, which else take turns.
+
+        A `plan` merges them by other rules than the table's, and must have the same state.
+        """
         if not len(records):
             return
         self._release()
-        table = self.view.plan.table
+        plan = plan or self.view.plan
+        turn = self.view.ledger.records if buckets is None else buckets
         try:
-            routes = route(table, records.batch, self.view.ledger.records)
+            routes = route(plan.table, records.batch, turn)
             self._check_new({partition for partition, _ in routes.targets})
             merged = (
-                self._merge(records, routes) if table.primary_key else _appended(records, routes)
+                self._merge(plan, records, routes)
+                if plan.table.primary_key
+                else _appended(records, routes)
             )
         except TooLarge:
             if len(records) == 1:
                 raise InvalidError(
                     "a merged value would exceed 512 MiB. Keep less in it."
                 ) from None
-            self.write(records[: len(records) // 2])
-            self.write(records[len(records) // 2 :])
+            for half in (slice(len(records) // 2), slice(len(records) // 2, None)):
+                self.write(records[half], None if buckets is None else buckets[half], plan)
         else:
             self._hold(merged, routes)
             self.rows += len(records)
 
-    def _merge(self, records: Records, routes: Routes) -> Merged:
+    def _merge(self, plan: Plan, records: Records, routes: Routes) -> Merged:
         view = self.view
         rows = view.trees["rows"]
         keys = rows.layout.keys(records.batch)
         key_of, first = keys.group()
         return merge(
-            view.plan,
+            plan,
             records,
             key_of,
             rows.find(keys, first),
@@ -100,6 +109,12 @@ class Transaction:
             notes["counters"] = merged.counters
         if spans or extras:
             self._held = notes, {"changes": merged.changes, **extras}
+
+    def end_offsets(self, buckets: Iterable[tuple[int, int]]) -> list[int]:
+        """Where some buckets end, with what has been written so far."""
+        spans = self._held[0]["spans"] if self._held else ()
+        held = {span[:2]: span.offset + span.size for span in spans}
+        return [held.get(bucket) or self.view.ledger.end_offset(*bucket) for bucket in buckets]
 
     def note(self, **notes: Any) -> None:
         """Add bookkeeping to the commit's last record."""

@@ -59,6 +59,7 @@ class TableWriter(TableReader):
         super().__init__(env, folder, plan)
         self._wake, self.held = wake, held
         self.meter = Meter()
+        self.watchers: set[threading.Event] = set()  # each is set when a commit becomes visible
         self._closed_before = 0  # memtables begun earlier may hold rows of an abandoned commit
         # Taken in this order. `_lock`, which guards the views, is innermost.
         self._write_lock = threading.RLock()
@@ -188,6 +189,8 @@ class TableWriter(TableReader):
         with self._lock:
             if view.position > self._visible.position:
                 self._visible = view.based_on(self._checkpoint)
+        for watcher in self.watchers.copy():
+            watcher.set()
 
     def maintain(self) -> None:
         self.flush()

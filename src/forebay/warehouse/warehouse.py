@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from forebay.catalog.catalog import Catalog, check_name
 from forebay.catalog.definition import Definition
@@ -60,7 +61,7 @@ class Warehouse:
             if lake is not None and lake != self._catalog.lake:
                 self._move_lake(lake)
             moving.check_lake_is_there(self._catalog)
-            options = remembered(self._lake_root.options)
+            options = remembered(self.lake_root.options)
             moving.check_iceberg_catalog(folder, self._catalog, options)
             if not read_only and options != self._catalog.lake_options:
                 self._save(replace(self._catalog, lake_options=options))
@@ -91,16 +92,16 @@ class Warehouse:
         moving.check_not_a_copy(files, self.folder, wanted)
 
     def _move_lake(self, lake: str) -> None:
-        there = replace(self._lake_root, location=lake)
-        if self.read_only or not moving.has_moved(self._lake_root, there, self._catalog):
+        there = replace(self.lake_root, location=lake)
+        if self.read_only or not moving.has_moved(self.lake_root, there, self._catalog):
             raise InvalidError(
-                f"the lake of {self.folder} is at {self._lake_root.location}, not at {lake}. "
+                f"the lake of {self.folder} is at {self.lake_root.location}, not at {lake}. "
                 "Connect without `lake`, or move the lake's files there and connect for writing."
             )
         self._save(replace(self._catalog, lake=lake))
 
     @property
-    def _lake_root(self) -> LakeRoot:
+    def lake_root(self) -> LakeRoot:
         location = self._catalog.lake or str(self.folder / "lake")
         options = in_effect(self._catalog.lake_options, self._lake_options)
         root = LakeRoot(self.env, self.folder, location, options)
@@ -168,7 +169,7 @@ class Warehouse:
         return self.folder / "tables" / str(table.id)
 
     def _lake_of(self, table: Definition) -> Lake:
-        return self._lake_root.open(table)
+        return self.lake_root.open(table)
 
     def open(self, table: Definition) -> OpenTable:
         """The table under its current definition."""
@@ -225,13 +226,19 @@ class Warehouse:
             self._settle()
             yield catalog
 
-    def create_database(self, name: str, if_absent: bool) -> None:
+    def create_database(self, name: str, if_absent: bool, description: Any = None) -> None:
         check_name(name, "database")
         with self._changing() as catalog:
             if not catalog.find_database(name):
+                catalog = catalog.describing(name, description)
                 self._save(replace(catalog, databases=(*catalog.databases, name)))
             elif not if_absent:
                 raise InvalidError(f"database '{name}' already exists.")
+
+    def describe_database(self, name: str, change: Callable[[Any], Any]) -> None:
+        with self._changing() as catalog:
+            name = catalog.database(name)
+            self._save(catalog.describing(name, change(catalog.descriptions.get(name))))
 
     def drop_database(self, name: str, cascade: bool) -> None:
         with self._changing() as catalog:
@@ -241,7 +248,7 @@ class Warehouse:
             if tables and not cascade:
                 raise InvalidError(f"database '{name}' has tables. Drop them, or add CASCADE.")
             others = tuple(other for other in catalog.databases if other != name)
-            self._drop(replace(catalog, databases=others), tables)
+            self._drop(replace(catalog.describing(name, None), databases=others), tables)
 
     def create_table(self, table: Definition, if_absent: bool) -> None:
         check_name(table.name, "table")

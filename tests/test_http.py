@@ -21,9 +21,9 @@ from servers import READ_TOKEN, TOKENS, WRITE_TOKEN, Server, certificate
 import forebay
 from forebay.lake.format import Lake
 from forebay.server.access import Tokens
-from forebay.server.http import HttpDoor, listener, survey
+from forebay.server.http import HttpDoor, listener, page, survey
 from forebay.server.http.guards import SiteGuard
-from forebay.server.http.messages import RefusedError
+from forebay.server.http.messages import RefusedError, Response
 from forebay.server.run import serving
 from forebay.server.service import Config, Limits
 
@@ -190,7 +190,7 @@ def test_the_sql_box_gives_exact_values_within_bounds(client):
     ]:
         answer = client.query(text)
         assert (len(answer["rows"]), answer["is_cut"]) == (rows, is_cut)
-    for text in (b"\xff", "", "SELEC 1", "SELECT * FROM read_text('catalog')"):
+    for text in (b"\xff", "", "SELEC 1", "USE `default`", "SELECT * FROM read_text('catalog')"):
         assert client.query(text)["error"]["code"] == 400
 
 
@@ -205,6 +205,7 @@ def test_tokens_guard_all_but_health_and_the_page_and_none_can_write(db, monkeyp
                 assert json.loads(response.text)["error"]["type"] == "NotAuthorizedException"
                 assert "0123456789" not in response.text
         assert client.ask("/metrics", Authorization=f"Bearer {READ_TOKEN}").status == 200
+        assert client.ask("/iceberg/v1/config", Authorization=f"bearer {READ_TOKEN}").status == 200
         for text in ("INSERT INTO sums VALUES (1, 1)", "DROP TABLE sums", "CALL sys.tier('sums')"):
             answer = client.query(text, Authorization=f"Bearer {WRITE_TOKEN}")
             assert "read-only" in answer["error"]["message"]
@@ -260,6 +261,26 @@ def test_the_catalog_gets_decoded_paths_and_its_bugs_stay_inside(db, monkeypatch
         assert response.status == 500
         assert "private" not in response.text and "Traceback" not in response.text
     assert calls == [("HEAD", ["v1", "a/b", "é x"], {"q": "1&2"}), ("GET", [], {}), "closed"]
+
+
+def test_clients_that_give_up_on_a_stuck_route_pile_up_no_threads(db, monkeypatch):
+    entered, released = threading.Semaphore(0), threading.Event()
+
+    def stick(service, request):
+        entered.release()
+        released.wait(20)
+        return Response(204)
+
+    monkeypatch.setattr(page, "query", stick)
+    with opened(db, limits=Limits(connections=2)) as client:
+        for _ in range(4):
+            with client.socket(post("")) as leaving:
+                assert entered.acquire(timeout=20)
+                leaving.shutdown(socket.SHUT_WR)
+                assert leaving.recv(1) == b""
+        assert client.ask("/page/query", "").status == 503
+        released.set()
+        eventually(lambda: is_healthy(client))
 
 
 def test_a_request_is_limited_in_size(client):

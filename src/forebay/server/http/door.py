@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 from forebay.server.http import page
@@ -12,6 +11,9 @@ from forebay.server.http.listener import Listener
 from forebay.server.http.messages import RefusedError, Request, Response
 from forebay.server.http.survey import Survey
 from forebay.server.service import BusyError, Service
+
+if TYPE_CHECKING:
+    from forebay.server.iceberg import RestCatalog
 
 
 class _Route(NamedTuple):
@@ -24,7 +26,7 @@ class HttpDoor:
     def __init__(self, service: Service, port: int) -> None:
         self._service, config = service, service.config
         self._guard, self._survey = SiteGuard(config), Survey(service.warehouse)
-        self._catalog: Any = None
+        self._catalog: RestCatalog | None = None
         self._lock = threading.Lock()
         self._routes = {
             "/": _Route(lambda _: page.document(), is_public=True),
@@ -60,9 +62,10 @@ class HttpDoor:
         return scrape(self._service, self._survey)
 
     def _iceberg(self, method: str, path: str, query: str) -> Response:
+        from forebay.server.iceberg import RestCatalog
+
         with self._lock:
-            if self._catalog is None:
-                self._catalog = import_module("forebay.server.iceberg").RestCatalog(self._service)
+            self._catalog = self._catalog or RestCatalog(self._service)
         segments = [unquote(segment) for segment in path.split("/")[2:] if segment]
         parameters = dict(parse_qsl(query, keep_blank_values=True))
         status, content = self._catalog.answer(method, segments, parameters)

@@ -53,6 +53,8 @@ def query(service: Service, request: Request) -> Response:
     caller = Caller(may_write=False)
     with service.request(caller, request.is_gone) as db:
         result = db.sql(text)
+        if not result.schema.names:
+            raise InvalidError("this box keeps no USE or SET. Name a table as database.table.")
         rows, is_cut = _first_rows(result_batches(caller, result))
     columns = [{"name": each.name, "is_number": _is_number(each.type)} for each in result.schema]
     return Response.of_json({"columns": columns, "rows": rows, "is_cut": is_cut})

@@ -47,7 +47,7 @@ class _Probe:
         try:
             with suppress(Error):  # the warehouse has closed
                 self.last = self._read().to_pylist(), self._started
-        finally:  # slow readings are made rarely, to take a tenth of the time at most
+        finally:  # slow readings are made rarely, to leave the time to writes
             pause = min(max(9 * (monotonic() - self._started), MIN_PAUSE), _MAX_PAUSE)
             self._due = monotonic() + pause
             self._done.set()

@@ -1,6 +1,7 @@
 """The Arrow Flight port, for forebay's own client and for Flight SQL drivers."""
 
-from typing import Any
+from contextlib import ExitStack, closing
+from typing import Any, NoReturn
 
 import pyarrow as pa
 from pyarrow import flight
@@ -9,12 +10,24 @@ from forebay.api.remote import wire
 from forebay.errors import UnavailableError
 from forebay.server import native
 from forebay.server.access import DeniedError, Tokens
+from forebay.server.flightsql.calls import Call
+from forebay.server.flightsql.headers import Headers
+from forebay.server.flightsql.protocol import unsupported
+from forebay.server.flightsql.status import status_of
 from forebay.server.service import Service
+from forebay.sql.caller import Caller
 
 
 class _Access(flight.ServerMiddleware):  # type: ignore[misc]
-    def __init__(self, may_write: bool) -> None:
-        self.may_write = may_write
+    def __init__(self, headers: Headers, may_write: bool, is_handshake: bool) -> None:
+        self.headers, self.may_write, self._is_handshake = headers, may_write, is_handshake
+        self.until_completed = ExitStack()
+
+    def sending_headers(self) -> dict[str, str]:
+        return {"authorization": self.headers.bearer} if self._is_handshake else {}
+
+    def call_completed(self, exception: object) -> None:
+        self.until_completed.close()
 
 
 class _Gate(flight.ServerMiddlewareFactory):  # type: ignore[misc]
@@ -22,11 +35,22 @@ class _Gate(flight.ServerMiddlewareFactory):  # type: ignore[misc]
         self._tokens = tokens
 
     def start_call(self, info: Any, headers: dict[str, list[str]]) -> _Access:
-        _, _, token = headers.get("authorization", [""])[0].partition(" ")
+        given = Headers.read(headers)
         try:
-            return _Access(self._tokens.may_write(token))
+            may_write = self._tokens.may_write(given.token)
         except DeniedError as error:
             raise flight.FlightUnauthenticatedError(str(error)) from None
+        return _Access(given, may_write, info.method == flight.FlightMethod.HANDSHAKE)
+
+
+class _Handshake(flight.ServerAuthHandler):  # type: ignore[misc]
+    """Arrow refuses a handshake unless it has a handler. The gate has done all the checking."""
+
+    def authenticate(self, outgoing: object, incoming: object) -> None:
+        pass
+
+    def is_valid(self, token: bytes) -> bytes:
+        return b""
 
 
 class FlightDoor(flight.FlightServerBase):  # type: ignore[misc]
@@ -36,6 +60,7 @@ class FlightDoor(flight.FlightServerBase):  # type: ignore[misc]
         try:
             super().__init__(
                 f"{scheme}://{config.address(port)}",
+                auth_handler=_Handshake(),
                 tls_certificates=tls and [(tls.certificate.read_bytes(), tls.key.read_bytes())],
                 middleware={"access": _Gate(config.tokens)},
             )
@@ -48,11 +73,41 @@ class FlightDoor(flight.FlightServerBase):  # type: ignore[misc]
     def do_exchange(self, context: Any, descriptor: Any, reader: Any, writer: Any) -> None:
         command = descriptor.command or b""
         if not command.startswith(wire.PREFIX):
-            raise NotImplementedError("this server has no such exchange")
+            raise status_of(unsupported("DoExchange"))
         may_write = context.get_middleware("access").may_write
         native.answer(
             self._service, may_write, context, command[len(wire.PREFIX) :], reader, writer
         )
+
+    def get_flight_info(self, context: Any, descriptor: Any) -> Any:
+        return self._call(context).info(descriptor)
+
+    def get_schema(self, context: Any, descriptor: Any) -> Any:
+        return self._call(context).schema(descriptor)
+
+    def do_get(self, context: Any, ticket: Any) -> Any:
+        batches = self._call(context).get(ticket.ticket)
+        # The request asks its context whether the client is gone, so it must not outlive the call.
+        context.get_middleware("access").until_completed.enter_context(closing(batches))
+        return flight.GeneratorStream(next(batches).schema, batches)
+
+    def do_put(self, context: Any, descriptor: Any, reader: Any, writer: Any) -> None:
+        reply = self._call(context).put(descriptor, reader)
+        if not context.is_cancelled():
+            writer.write(pa.py_buffer(reply))
+
+    def do_action(self, context: Any, action: Any) -> list[bytes]:
+        return self._call(context).act(action.type, action.body.to_pybytes())
+
+    def list_flights(self, context: Any, criteria: bytes) -> NoReturn:
+        raise status_of(unsupported("ListFlights"))
+
+    def list_actions(self, context: Any) -> NoReturn:
+        raise status_of(unsupported("ListActions"))
+
+    def _call(self, context: Any) -> Call:
+        access = context.get_middleware("access")
+        return Call(self._service, context, access.headers, Caller(access.may_write))
 
     def stop(self) -> None:
         self.shutdown()

@@ -1,0 +1,48 @@
+"""Bulk ingest: Arrow data into a table, which may have to be made, as one commit."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from forebay.api import Connection, Table
+from forebay.catalog.cast import cast
+from forebay.catalog.definition import CHANGE_TYPE, Definition
+from forebay.catalog.types import Field
+from forebay.errors import InvalidError, NotFoundError
+from forebay.fs.formats import disk_errors
+from forebay.ingest.column_types import stored_type
+from forebay.server.flightsql.protocol import UnsupportedError
+
+_CREATE = 1  # if the table is absent
+_APPEND, _REPLACE = 2, 3  # if it is present
+
+
+def ingest(db: Connection, command: Any, schema: pa.Schema, data: Iterable[pa.RecordBatch]) -> int:
+    """`data` may be read twice."""
+    if command.temporary:
+        raise UnsupportedError("forebay has no temporary tables. Ingest into a lasting one.")
+    if command.options:
+        raise UnsupportedError(f"ingest option '{command.options[0].name}' is not supported.")
+    if command.catalog:
+        raise NotFoundError("a warehouse is one catalog, which has no name. Leave it out.")
+    session, mode = db._session, command.mode
+    name = command.database or session.database, command.table
+    if table := session.warehouse.catalog.find_table(*name):
+        if mode.if_present == _REPLACE:
+            raise UnsupportedError(
+                f"table '{table}' cannot be replaced in one commit. DROP it, and then ingest."
+            )
+        if mode.if_present != _APPEND:
+            raise InvalidError(f"table '{table}' already exists. Ingest in append mode.")
+    elif mode.if_absent == _CREATE:
+        columns = tuple(Field(f.name, stored_type(f.type)) for f in schema if f.name != CHANGE_TYPE)
+        if not columns:
+            raise InvalidError("the data has no columns to make a table from.")
+        table = Definition(*name, columns, (), (), {}, None).checked()
+        for batch in data:  # so that data which is refused leaves no table behind
+            for column in columns:
+                cast(batch[column.name], column, session.zone)
+        with disk_errors(f"create table '{table}'"):
+            session.warehouse.create_table(table, if_absent=mode.if_present == _APPEND)
+    return Table(db, session.warehouse.catalog.table(*name)).write(iter(data)).rows

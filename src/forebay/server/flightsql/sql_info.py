@@ -1,0 +1,82 @@
+"""What the server tells a driver about itself and its SQL."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import pyarrow as pa
+
+from forebay.catalog.limits import MAX_COLUMNS, MAX_NAME_BYTES, MAX_SQL_CHARACTERS
+
+_TEXT, _FLAG, _NUMBER, _BITS, _WORDS = range(5)
+_VALUES = [
+    pa.field("string_value", pa.string()),
+    pa.field("bool_value", pa.bool_()),
+    pa.field("bigint_value", pa.int64()),
+    pa.field("int32_bitmask", pa.int32()),
+    pa.field("string_list", pa.list_(pa.string())),
+    pa.field("int32_to_int32_list_map", pa.map_(pa.int32(), pa.list_(pa.int32()))),
+]
+_READ_ONLY = 3
+_FACTS: dict[int, tuple[int, object]] = {
+    0: (_TEXT, "forebay"),
+    1: (_TEXT, version("forebay")),
+    2: (_TEXT, pa.__version__),
+    4: (_FLAG, True),  # SQL
+    5: (_FLAG, False),  # Substrait
+    8: (_BITS, 0),  # transactions
+    9: (_FLAG, False),  # cancelling by an action, and not by ending the call
+    10: (_FLAG, True),  # bulk ingest
+    11: (_FLAG, False),  # in a transaction
+    500: (_FLAG, False),  # DDL for catalogs
+    501: (_FLAG, True),  # for schemas
+    502: (_FLAG, True),  # for tables
+    503: (_BITS, 1),  # names ignore case
+    504: (_TEXT, "`"),
+    505: (_BITS, 1),  # and so do quoted ones
+    506: (_FLAG, True),  # every table can be read
+    507: (_BITS, 1),  # NULL sorts low
+    508: (_WORDS, ["BYTES", "PARTITIONED", "STRING", "TIMESTAMP_LTZ"]),  # keywords
+    513: (_TEXT, "\\"),  # escapes in a pattern
+    514: (_TEXT, "$"),  # may be in a name
+    515: (_FLAG, True),  # column aliases
+    516: (_FLAG, True),  # NULL + NULL is NULL
+    518: (_FLAG, True),  # table aliases
+    520: (_FLAG, True),  # expressions in ORDER BY
+    521: (_FLAG, True),  # and columns that are not selected
+    523: (_FLAG, True),  # LIKE ... ESCAPE
+    524: (_FLAG, True),  # NOT NULL
+    529: (_TEXT, "database"),  # the word for a schema
+    530: (_TEXT, "procedure"),
+    531: (_TEXT, "catalog"),
+    534: (_BITS, 0),  # where a catalog may be named
+    539: (_FLAG, True),  # correlated subqueries
+    548: (_NUMBER, MAX_COLUMNS),
+    557: (_NUMBER, MAX_SQL_CHARACTERS),
+    559: (_NUMBER, MAX_NAME_BYTES),
+    562: (_BITS, 0),  # isolation
+    563: (_FLAG, False),  # transactions
+    567: (_BITS, 0b10),  # results are read forwards only
+    572: (_FLAG, True),  # batches of updates
+    573: (_FLAG, False),  # savepoints
+    574: (_FLAG, False),  # named parameters
+}
+
+
+def sql_info(codes: Sequence[int], may_write: bool) -> pa.RecordBatch:
+    """No `codes` means all of them."""
+    facts = _FACTS | {_READ_ONLY: (_FLAG, not may_write)}
+    known = sorted(facts.keys() & (codes or facts))
+    children: list[list[object]] = [[] for _ in _VALUES]
+    kinds, offsets = [], []
+    for kind, value in map(facts.__getitem__, known):
+        kinds.append(kind)
+        offsets.append(len(children[kind]))
+        children[kind].append(value)
+    values = pa.UnionArray.from_dense(
+        pa.array(kinds, pa.int8()),
+        pa.array(offsets, pa.int32()),
+        [pa.array(child, field.type) for child, field in zip(children, _VALUES, strict=True)],
+        [field.name for field in _VALUES],
+    )
+    schema = pa.schema([pa.field("info_name", pa.uint32(), False), ("value", values.type)])
+    return pa.record_batch([known, values], schema)

@@ -5,7 +5,7 @@ SCHEDULES ?= 10000
 BIN := $(VENV)/bin
 KERNELS := $(wildcard src/forebay/kernels/*.pyx src/forebay/kernels/*.pxd)
 READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java build/spark
-FLUSS := build/fluss build/fluss-server
+FLUSS := build/fluss build/flink build/fluss-server
 SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl build/trino/opt/trino-server
 
 .PHONY: demo test soak sanitize interop package lint clean

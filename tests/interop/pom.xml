@@ -135,5 +135,73 @@
         </dependency>
       </dependencies>
     </profile>
+
+    <profile>
+      <id>flink</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.flink</groupId>
+          <artifactId>flink-clients</artifactId>
+          <version>1.20.3</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.flink</groupId>
+          <artifactId>flink-table-api-java-bridge</artifactId>
+          <version>1.20.3</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.flink</groupId>
+          <artifactId>flink-table-planner-loader</artifactId>
+          <version>1.20.3</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.flink</groupId>
+          <artifactId>flink-table-runtime</artifactId>
+          <version>1.20.3</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.flink</groupId>
+          <artifactId>flink-connector-files</artifactId>
+          <version>1.20.3</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.fluss</groupId>
+          <artifactId>fluss-flink-1.20</artifactId>
+          <version>0.9.1-incubating</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.fluss</groupId>
+          <artifactId>fluss-lake-paimon</artifactId>
+          <version>0.9.1-incubating</version>
+          <exclusions>
+            <exclusion>
+              <groupId>*</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.paimon</groupId>
+          <artifactId>paimon-flink-1.20</artifactId>
+          <version>1.3.1</version>
+          <exclusions>
+            <exclusion>
+              <groupId>*</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+        <dependency>
+          <groupId>io.trino.hadoop</groupId>
+          <artifactId>hadoop-apache</artifactId>
+          <version>3.3.5-1</version>
+        </dependency>
+        <dependency>
+          <groupId>org.slf4j</groupId>
+          <artifactId>slf4j-simple</artifactId>
+          <version>1.7.36</version>
+        </dependency>
+      </dependencies>
+    </profile>
   </profiles>
 </project>

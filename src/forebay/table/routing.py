@@ -56,7 +56,7 @@ def route(table: Definition, batch: pa.RecordBatch, turn: int | Positions = 0) -
 def buckets_of(table: Definition, batch: pa.RecordBatch) -> np.ndarray:
     key = batch.select(table.storage.bucket_key)
     if table.storage.lake_format == "iceberg":
-        hashes = _murmur3(_iceberg_bytes(key.column(0)), 0) & 0x7FFFFFFF
+        hashes = _murmur3(iceberg_bytes(key.column(0)), 0) & 0x7FFFFFFF
     else:
         hashes = np.abs(_murmur3(binary_rows(Rows(key)), 42))
     buckets: np.ndarray = hashes % table.storage.buckets
@@ -67,7 +67,7 @@ def _murmur3(values: pa.Array, seed: int) -> np.ndarray:
     return murmur3(Rows(pa.record_batch([values], ["value"])), 0, seed).astype(np.int64)
 
 
-def _iceberg_bytes(column: pa.Array) -> pa.Array:
+def iceberg_bytes(column: pa.Array) -> pa.Array:
     """What Iceberg hashes: integers, days and microseconds take eight bytes."""
     if pa.types.is_decimal(column.type):
         return _shortest_big_endian(column)

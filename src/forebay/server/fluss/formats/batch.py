@@ -1,0 +1,69 @@
+"""What KV and log batches have in common: a writer, a schema id, a checksum and a size limit."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import pyarrow as pa
+
+from forebay.catalog.definition import Definition
+from forebay.catalog.types import Field
+from forebay.errors import InvalidError
+from forebay.fs.formats import checksum
+from forebay.kernels import TooLarge
+
+Received: TypeAlias = bytes | memoryview
+
+NO_WRITER = -1
+MAX_DECODED_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A client's write to one bucket. `rows` is an input for the table's write path."""
+
+    writer: int  # NO_WRITER unless the client is idempotent
+    sequence: int
+    rows: pa.RecordBatch
+
+
+@contextmanager
+def decoding(what: str) -> Iterator[None]:
+    """Report bytes that break their format as one of forebay's errors."""
+    try:
+        yield
+    except TooLarge:
+        raise InvalidError(
+            f"{what} takes more than {MAX_DECODED_BYTES >> 20} MiB once decoded. Send smaller "
+            "batches."
+        ) from None
+    except struct.error:
+        raise InvalidError(f"{what} cannot be read: it is cut short.") from None
+    except (ValueError, OSError, pa.ArrowException) as error:
+        raise InvalidError(f"{what} cannot be read: {error}.") from None
+
+
+def check_frame(data: memoryview, size: int, crc: int, checked_from: int) -> None:
+    if size != len(data):
+        raise ValueError(f"it claims {size} bytes, but has {len(data)}")
+    if crc != checksum(data[checked_from:]):
+        raise ValueError("its checksum is wrong")
+
+
+def columns_of(table: Definition, schema_id: int) -> tuple[Field, ...]:
+    if not 1 <= schema_id <= table.schema_id:
+        raise InvalidError(
+            f"table '{table}' has no schema {schema_id}: its newest is {table.schema_id}."
+        )
+    return table.columns[: table.widths[schema_id - 1]]
+
+
+def select(rows: pa.RecordBatch, columns: Sequence[Field]) -> pa.RecordBatch:
+    """These columns, with NULLs for those that were added after the rows were written."""
+    names, present = [column.name for column in columns], set(rows.schema.names)
+    for column in columns:
+        if column.name not in present:
+            rows = rows.append_column(column.name, pa.nulls(len(rows), column.type.arrow))
+    return rows.select(names)

@@ -8,7 +8,7 @@ READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java bui
 FLUSS := build/fluss build/flink build/fluss-server
 SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl build/trino/opt/trino-server
 
-.PHONY: demo test soak sanitize interop package lint clean
+.PHONY: demo test soak stress sanitize interop package lint clean
 
 demo: $(VENV)/installed
 	$(BIN)/forebay demo
@@ -18,6 +18,9 @@ test: $(VENV)/dev
 
 soak: $(VENV)/dev
 	PYTHONPATH=src:tests $(BIN)/python -m simulation $(FIRST) $(SCHEDULES)
+
+stress: $(VENV)/dev
+	FOREBAY_STRESS_SECONDS=300 $(BIN)/pytest -q -s tests/test_concurrency.py
 
 # Python is not built with the sanitizers, so they are preloaded, and every allocation uses malloc.
 sanitize: $(VENV)/dev

@@ -1,6 +1,6 @@
 """Writing threads, reading processes and background work, all at once.
 
-`make soak` sets FOREBAY_STRESS_SECONDS, and so runs this for five minutes.
+`make stress` sets FOREBAY_STRESS_SECONDS, and so runs this for five minutes.
 """
 
 import multiprocessing

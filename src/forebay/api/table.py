@@ -48,6 +48,7 @@ class Table:
 
     def __init__(self, connection: "Connection", definition: Definition) -> None:
         self._connection, self._identity = connection, definition
+        self._kept: OpenTable | None = None  # only by the writer, which retires it on any change
 
     def __repr__(self) -> str:
         return f"<forebay.Table {self._identity}>"
@@ -91,6 +92,8 @@ class Table:
 
     def get(self, key: object) -> dict[str, Any] | None:
         """The row of a key, which is a scalar, a tuple in the key's order, or a dict."""
+        if (row := self._get_quickly(key)) is not NotImplemented:
+            return row
         keys = to_keys(self._identity, [key], zone=self._connection._zone)
         rows: list[dict[str, Any]] = self._find(keys).to_pylist()
         return rows[0] if rows else None
@@ -178,6 +181,14 @@ class Table:
 
     def _last_sequence(self, writer: str) -> int | None:
         return self._pin().view.ledger.writers.get(writer)
+
+    def _get_quickly(self, key: object) -> dict[str, Any] | None:
+        warehouse, table = self._connection._session.warehouse, self._kept
+        if table is None or table.keeper.retired:
+            if warehouse.read_only:
+                return self._pin().view.get(key)
+            table = self._kept = self._open()
+        return table.hot.pin().get(key)
 
     def _find(self, keys: pa.RecordBatch) -> pa.Table:
         pinned = self._pin()

@@ -16,12 +16,16 @@ import pyarrow.compute as pc
 from forebay.catalog import types
 from forebay.catalog.cast import MISFITS, BadValueError, Misfit, cast, convert, first_misfit
 from forebay.catalog.types import DataType, Field
+from forebay.kernels.plain import plain_array
 
+_PLAIN = {"INT", "BIGINT", "DOUBLE", "STRING", "BYTES"}
 _NULLS = {"NoneType", "NAType", "NaTType"}  # the last two are pandas'
 
 
 def from_python(values: Sequence[Any], column: Field, zone: str = "UTC") -> pa.Array:
     """Convert Python values, which need not share a type, by the rules of `cast`."""
+    if column.type.root in _PLAIN and (array := plain_array(values, column.type.arrow)) is not None:
+        return array
 
     def attempt(start: int, stop: int) -> pa.Array:
         return convert(_loose(values[start:stop], column.type, zone), column.type, zone)

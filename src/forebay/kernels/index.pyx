@@ -34,8 +34,6 @@ cdef struct Slot:
 cdef class Index:
     """What both indexes know: the stored rows' schema, and where their keys are."""
 
-    cdef Keys shape
-
     def __init__(self, Keys shape not None):
         self.shape = shape
 
@@ -52,6 +50,9 @@ cdef class Index:
             if not 0 <= probes[i] < keys.rows.size:
                 raise IndexError("a probe is out of range")
         return refs.admit(self.shape.rows.schema, self)
+
+    cdef Outcome find_point(self, Point* point, int limit) noexcept:
+        return ABSENT
 
 
 @cython.final
@@ -97,20 +98,34 @@ cdef class HashIndex(Index):
 
     def find(self, Keys keys not None, const int32_t[::1] probes, Refs refs not None, int limit):
         self.check_probe(keys, probes, refs)
-        cdef Py_ssize_t i
-        cdef int32_t entry
+        cdef Py_ssize_t i, row
+        cdef const Entry* entry
         with nogil, self.lock:
             for i in range(refs.size):
                 if i + 3 * STEP < refs.size:
                     self.warm(keys, probes[i + 3 * STEP], probes[i + 2 * STEP], probes[i + STEP])
                 if refs.batches[i] != refs.blank.nodes:
                     continue
-                entry = self.slot_of(keys, probes[i]).entry - 1
-                while entry >= limit:
-                    entry = self.entries[entry].older
-                if entry >= 0:
-                    refs.batches[i] = self.entries[entry].batch
-                    refs.rows[i] = self.entries[entry].row
+                row = probes[i]
+                entry = self.entry_of(keys.hash[row], &keys.key, keys.rows.nodes, row, limit)
+                if entry != NULL:
+                    refs.batches[i], refs.rows[i] = entry.batch, entry.row
+
+    cdef Outcome find_point(self, Point* point, int limit) noexcept:
+        cdef const Entry* entry
+        with self.lock:
+            entry = self.entry_of(point.hash, point.key, point.nodes, 0, limit)
+            if entry != NULL:
+                point.batch, point.row = entry.batch, entry.row
+        return ABSENT if entry == NULL else FOUND
+
+    cdef inline const Entry* entry_of(
+        self, uint64_t hash, const KeyNodes* key, const Node* nodes, int64_t row, int limit
+    ) noexcept nogil:
+        cdef int32_t entry = self.slot_of(hash, key, nodes, row).entry - 1
+        while entry >= limit:
+            entry = self.entries[entry].older
+        return NULL if entry < 0 else self.entries + entry
 
     def newest(self, Rows blank not None, int limit):
         """Each key's newest row, and its hash."""
@@ -165,27 +180,28 @@ cdef class HashIndex(Index):
         cdef int32_t entry = slot[0].entry * (slot[0].tag == <uint32_t>hash)
         return max(max(entry, slot[1].entry * (slot[1].tag == <uint32_t>hash)) - 1, 0)
 
-    cdef inline Slot* slot_of(self, Keys keys, int64_t row) noexcept nogil:
+    cdef inline Slot* slot_of(
+        self, uint64_t hash, const KeyNodes* key, const Node* nodes, int64_t row
+    ) noexcept nogil:
         """The slot that holds a key, or the free one where it belongs."""
-        cdef uint64_t hash = keys.hash[row]
         cdef int64_t at = home_slot(hash, self.slot_count)
         cdef const Entry* entry
         while self.slots[at].entry:
             if self.slots[at].tag == <uint32_t>hash:
                 entry = self.entries + self.slots[at].entry - 1
                 if entry.hash == hash and same_key(
-                    &self.shape.key, entry.batch, entry.row, &keys.key, keys.rows.nodes, row
+                    &self.shape.key, entry.batch, entry.row, key, nodes, row
                 ):
                     break
             at = (at + 1) & (self.slot_count - 1)
         return self.slots + at
 
     cdef inline void put(self, Keys keys, int32_t row, int32_t first) noexcept nogil:
-        cdef Slot* slot = self.slot_of(keys, row)
+        cdef uint64_t hash = keys.hash[row]
+        cdef Slot* slot = self.slot_of(hash, &keys.key, keys.rows.nodes, row)
         if slot.entry > first:  # added by this same call, so no snapshot can hold it yet
             self.entries[slot.entry - 1].row = row
             return
-        cdef uint64_t hash = keys.hash[row]
         cdef int32_t* prefix = self.prefixes + (hash >> (64 - PREFIX_BITS))
         self.entries[self.size] = Entry(hash, keys.rows.nodes, row, slot.entry - 1, prefix[0] - 1)
         self.key_count += slot.entry == 0
@@ -266,6 +282,7 @@ cdef class SortedIndex(Index):
     def find(self, Keys keys not None, const int32_t[::1] probes, Refs refs not None):
         self.check_probe(keys, probes, refs)
         cdef Search searches[AHEAD]
+        cdef Search* search
         cdef Py_ssize_t slot = 0
         cdef int count, step, i
         with nogil:
@@ -283,7 +300,22 @@ cdef class SortedIndex(Index):
                 for i in range(count):
                     self.narrow(searches + i)
                 for i in range(count):
-                    self.confirm(searches + i, keys, probes[searches[i].slot], refs)
+                    search = searches + i
+                    if self.confirm(search, &keys.key, keys.rows.nodes, probes[search.slot]):
+                        refs.batches[search.slot] = search.block.batch
+                        refs.rows[search.slot] = search.guess
+
+    cdef Outcome find_point(self, Point* point, int limit) noexcept:
+        cdef Search search
+        if not self.begin(&search, 0, point.hash):
+            return ABSENT if search.block == self.blocks + self.fences.shape[0] else UNREAD
+        for _ in range(3):
+            interpolate(&search)
+        self.narrow(&search)
+        if not self.confirm(&search, point.key, point.nodes, 0):
+            return ABSENT
+        point.batch, point.row = search.block.batch, search.guess
+        return FOUND
 
     cdef inline bint begin(self, Search* search, Py_ssize_t slot, uint64_t hash) noexcept nogil:
         cdef int64_t number = lower_bound(&self.fences[0], 0, self.fences.shape[0], hash)
@@ -302,14 +334,16 @@ cdef class SortedIndex(Index):
         if block.hashes[search.guess] == search.hash:
             prefetch_value(block.batch + self.shape.key.nodes[0], search.guess)
 
-    cdef inline void confirm(self, Search* search, Keys keys, int row, Refs refs) noexcept nogil:
+    cdef inline bint confirm(
+        self, Search* search, const KeyNodes* key, const Node* nodes, int row
+    ) noexcept nogil:
+        """Move the guess on to the row that has the key itself, if one does."""
         cdef const SortedBlock* block = search.block
-        cdef int64_t at = search.guess
-        while at < block.size and block.hashes[at] == search.hash:
-            if same_key(&self.shape.key, block.batch, at, &keys.key, keys.rows.nodes, row):
-                refs.batches[search.slot], refs.rows[search.slot] = block.batch, at
-                return
-            at += 1
+        while search.guess < block.size and block.hashes[search.guess] == search.hash:
+            if same_key(&self.shape.key, block.batch, search.guess, key, nodes, row):
+                return True
+            search.guess += 1
+        return False
 
 
 cdef inline void interpolate(Search* search) noexcept nogil:

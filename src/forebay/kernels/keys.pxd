@@ -1,6 +1,7 @@
 from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.string cimport memcpy
 
-from forebay.kernels.rows cimport Node, Rows, equal
+from forebay.kernels.rows cimport Node, Rows, Value, equal, is_valid, value_at
 
 cdef enum:
     MAX_KEY_COLUMNS = 64
@@ -33,3 +34,29 @@ cdef inline bint same_key(
 cdef inline uint64_t home_slot(uint64_t hash, uint64_t slots) noexcept nogil:
     """Tables are addressed by a hash's low half, which covers the whole key."""
     return ((hash & 0xFFFFFFFFULL) * slots) >> 32
+
+
+cdef inline uint64_t absorb(uint64_t hash, const Node* node, int64_t row) noexcept nogil:
+    if not is_valid(node, row):
+        return mix(hash)
+    cdef Value value = value_at(node, row)
+    cdef uint64_t word
+    cdef int64_t at = 0, last
+    hash += value.size
+    while at + 8 <= value.size:
+        memcpy(&word, value.start + at, 8)
+        hash = mix(hash ^ word)
+        at += 8
+    if at < value.size or at == 0:
+        word = 0
+        for last in range(value.size - 1, at - 1, -1):
+            word = word << 8 | value.start[last]
+        hash = mix(hash ^ word)
+    return hash
+
+
+cdef inline uint64_t mix(uint64_t x) noexcept nogil:
+    """The finaliser of SplitMix64."""
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL
+    return x ^ (x >> 31)

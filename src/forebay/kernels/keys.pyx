@@ -1,9 +1,8 @@
 """Hashes keys, and finds the equal ones in a batch."""
 
-from libc.stdint cimport uint8_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
-from forebay.kernels.rows cimport LIST, STRUCT, Block, Value, is_valid, value_at
+from forebay.kernels.rows cimport LIST, STRUCT, Block
 
 import numpy as np
 
@@ -80,29 +79,3 @@ cdef KeyNodes key_nodes(Rows rows, columns) except *:
             raise TypeError("a key column must be a scalar")
         key.count += 1
     return key
-
-
-cdef inline uint64_t absorb(uint64_t hash, const Node* node, int64_t row) noexcept nogil:
-    if not is_valid(node, row):
-        return mix(hash)
-    cdef Value value = value_at(node, row)
-    cdef uint64_t word
-    cdef int64_t at = 0, last
-    hash += value.size
-    while at + 8 <= value.size:
-        memcpy(&word, value.start + at, 8)
-        hash = mix(hash ^ word)
-        at += 8
-    if at < value.size or at == 0:
-        word = 0
-        for last in range(value.size - 1, at - 1, -1):
-            word = word << 8 | value.start[last]
-        hash = mix(hash ^ word)
-    return hash
-
-
-cdef inline uint64_t mix(uint64_t x) noexcept nogil:
-    """The finaliser of SplitMix64."""
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL
-    return x ^ (x >> 31)

@@ -21,7 +21,7 @@ class Layout:
     ) -> None:
         self.schema, self.key = schema, tuple(key)
         self.prefix = prefix if prefix < len(key) else 0
-        self._seed, self._mask = seed, mask
+        self.seed, self.mask = seed, mask
         self.columns = range(len(schema))
         self.blank_batch = blank_row(schema)
         self.shape = self.keys(self.blank_batch)
@@ -38,9 +38,9 @@ class Layout:
         rows = Rows(batch)
         columns = [rows.schema.get_field_index(name) for name in names]
         if hashes is None:
-            hashes = hash_keys(rows, columns, self.prefix, self._seed)
-            if self._mask != _ALL_BITS:
-                hashes &= np.uint64(self._mask)
+            hashes = hash_keys(rows, columns, self.prefix, self.seed)
+            if self.mask != _ALL_BITS:
+                hashes &= np.uint64(self.mask)
         return Keys(rows, columns, hashes)
 
 

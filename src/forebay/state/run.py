@@ -38,7 +38,7 @@ class Run:
         self._fences = np.array(footer["fences"], np.uint64)
         self.size: int = footer["rows"]
         self.bytes = len(data)
-        self._index = SortedIndex(layout.shape, self._fences)
+        self.index = SortedIndex(layout.shape, self._fences)
         self._blocks: dict[int, tuple[pa.RecordBatch, Hashes]] = {}
         self._lock = threading.Lock()
 
@@ -79,7 +79,7 @@ class Run:
                 stored = pa.ipc.read_record_batch(message, self._stored_schema)
                 batch = conform(stored, self.layout.schema)
                 hashes = to_numpy(stored[_HASH.name], np.uint64)
-                self._index.attach(number, self.layout.keys(batch, hashes))
+                self.index.attach(number, self.layout.keys(batch, hashes))
                 self._blocks[number] = batch, hashes
             return self._blocks[number]
 
@@ -88,7 +88,7 @@ class Run:
             numbers = np.unique(self._fences.searchsorted(keys.hashes))
             for number in numbers[numbers < len(self._fences)].tolist():
                 self._block(number)
-        self._index.find(keys, probes, refs)
+        self.index.find(keys, probes, refs)
 
     def with_prefixes(self, hashes: Hashes) -> list[pa.RecordBatch]:
         """Every row whose hash starts with the high half of one of `hashes`."""

@@ -18,6 +18,7 @@ from forebay.kernels.changes import DELETE
 from forebay.kernels.gather import Refs, take
 from forebay.kernels.keys import Keys
 from forebay.kernels.parallel import together
+from forebay.kernels.point import Getter
 from forebay.kernels.rows import Rows
 from forebay.state.layout import Layout, last_of_each
 from forebay.state.memtable import Memtable
@@ -70,6 +71,12 @@ class Tree:
         return pa.RecordBatch.from_arrays(
             [array for (array,) in columns], schema=self.layout.schema
         )
+
+    def getter(self, key: Sequence[str], names: Sequence[str]) -> Getter:
+        """Finds one row, by the key columns in this order, and gives its first columns."""
+        layout, layers = self.layout, [(layer.index, layer.size) for layer in self.layers]
+        places = [key.index(name) for name in layout.key]
+        return Getter(layout.shape, layers, places, names, layout.prefix, layout.seed, layout.mask)
 
     def find_prefixes(self, prefixes: pa.RecordBatch) -> tuple[pa.RecordBatch, Positions]:
         """The rows under some distinct key prefixes, and which prefix each has."""

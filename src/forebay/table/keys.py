@@ -51,11 +51,12 @@ def _key_columns(keys: Any, shapes: list[tuple[str, ...]]) -> Mapping[str, Any]:
     if not isinstance(keys, Iterable) or isinstance(keys, str | bytes | Mapping):
         raise InvalidError("pass a list of keys, even for one key.")
     keys = list(keys)
-    if all(isinstance(key, Mapping) for key in keys):
+    kinds = set(map(type, keys))
+    if all(issubclass(kind, Mapping) for kind in kinds):
         names = keys[0].keys() if keys else shapes[0]
         alike = all(key.keys() == names for key in keys)
         return {name: [key[name] for key in keys] for name in names} if alike else {}
-    if not any(isinstance(key, tuple | list) for key in keys):
+    if not any(issubclass(kind, tuple | list) for kind in kinds):
         return {shape[0]: keys for shape in shapes if len(shape) == 1}
     rows = [key if isinstance(key, tuple | list) else (key,) for key in keys]
     for shape in shapes:

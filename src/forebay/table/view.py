@@ -1,8 +1,9 @@
 """A table as of one commit. A view never changes, so holding one pins what a reader sees."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -80,6 +81,14 @@ class View:
             for name, tree in self.trees.items()
         }
         return type(self)(self.plan, self.ledger, trees)
+
+    @cached_property
+    def get(self) -> Callable[[object], dict[str, Any] | None]:
+        """The quick way to one row. It gives NotImplemented for what only `lookup` can answer."""
+        table = self.plan.table
+        if not self.trees or self.ledger.expired:
+            return lambda key: NotImplemented
+        return self.trees["rows"].getter(table.primary_key, table.schema.names)
 
     def lookup(self, keys: pa.RecordBatch) -> pa.RecordBatch:
         """The visible rows of whole keys, in their order, or of key prefixes."""

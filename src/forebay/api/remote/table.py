@@ -84,6 +84,9 @@ class RemoteTable(Table):
         found: int | None = self._call("last_sequence", {"name": writer})[0]["value"]
         return found
 
+    def _get_quickly(self, key: object) -> Any:
+        return NotImplemented
+
     def _find(self, keys: pa.RecordBatch) -> pa.Table:
         return pa.Table.from_batches(self._call("lookup", {"messages": 1}, [wire.encode(keys)]))
 

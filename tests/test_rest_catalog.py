@@ -286,6 +286,18 @@ def test_files_last_for_the_grace_after_their_last_load(db, catalog, clock, tmp_
     assert rows(load(catalog)) == [(1, 2)]
 
 
+def test_what_a_refused_engine_wrote_goes_too(db, catalog, clock):
+    create(db)
+    catalog.sweep()
+    stray = Path(load(catalog).location(), "data", "rows.parquet")
+    stray.parent.mkdir()
+    stray.touch()
+    for _ in range(2):
+        clock.advance(GRACE)
+        catalog.sweep()
+    assert not stray.exists()
+
+
 def test_closing_and_dropping_leave_no_file(db, tmp_path):
     with opened(db) as catalog:
         for value in (1, 2):

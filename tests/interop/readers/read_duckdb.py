@@ -6,15 +6,20 @@ import duckdb
 from protocol import serve
 
 database = duckdb.connect(config={"autoinstall_known_extensions": False})
-for name in ("avro", "iceberg"):
+for name in ("avro", "httpfs", "iceberg"):
     folder = files(f"duckdb_extension_{name}") / f"extensions/v{duckdb.__version__}"
     database.load_extension(str(folder / f"{name}.duckdb_extension"))
 
 
 def scan(location, where):
+    """`location` is a metadata file, or the statements that attach a catalog and a table's name."""
     conditions = " AND ".join(["true", *(f'"{column}" = ?' for column in where)])
-    query = f"SELECT * FROM iceberg_scan(?) WHERE {conditions}"
-    return [database.execute(query, [location, *where.values()]).to_arrow_table()]
+    if isinstance(location, str):
+        source, values = "iceberg_scan(?)", [location, *where.values()]
+    else:
+        database.execute(location["setup"])
+        source, values = location["name"], list(where.values())
+    return [database.execute(f"SELECT * FROM {source} WHERE {conditions}", values).to_arrow_table()]
 
 
 if __name__ == "__main__":

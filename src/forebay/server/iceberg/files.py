@@ -87,13 +87,13 @@ class PlanFiles:
         """Of data files, or else of delete files."""
         is_data = files[0].content == DataFileContent.DATA
         kind = ManifestWriterV2 if is_data else DeleteManifestWriter
-        numbers = dict.fromkeys(
-            ["snapshot_id", "sequence_number", "file_sequence_number"], SEQUENCE
-        )
+        numbers: dict[str, Any] = {"sequence_number": SEQUENCE, "file_sequence_number": SEQUENCE}
         spec = UNPARTITIONED_PARTITION_SPEC
         with kind(spec, self.schema, self._new_avro(), SEQUENCE, "deflate") as writer:
             for file in files:
-                writer.existing(ManifestEntry.from_args(data_file=file, **numbers))
+                writer.existing(
+                    ManifestEntry.from_args(snapshot_id=SEQUENCE, data_file=file, **numbers)
+                )
         manifest = writer.to_manifest_file()
         manifest.sequence_number = SEQUENCE
         return manifest

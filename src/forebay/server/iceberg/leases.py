@@ -1,5 +1,6 @@
 """The files that are written for other engines, each of which stays until its lease ends."""
 
+import math
 import threading
 from collections.abc import Iterable
 
@@ -9,19 +10,19 @@ from forebay.lake.store import Store
 
 class Leases:
     def __init__(self, env: Environment, store: Store, folder: str, seconds: float) -> None:
-        self._env, self._store, self._folder, self._grace = env, store, folder, seconds * 1000
+        self._env, self._store, self.folder, self._grace = env, store, folder, seconds * 1000
         self._ends: dict[str, float] = {}
         self._lock = threading.Lock()
-        self._has_adopted = False
+        self._next_search = -math.inf
 
     def new_path(self, suffix: str) -> str:
         """Leased before it is written, so that a load that fails leaves nothing for good."""
-        path = f"{self._folder}/{self._env.unique_name()}.{suffix}"
+        path = f"{self.folder}/{self._env.unique_name()}.{suffix}"
         self.renew([path])
         return path
 
     def covers(self, path: str) -> bool:
-        return path.rpartition("/")[0] == self._folder
+        return path.rpartition("/")[0] == self.folder
 
     def renew(self, paths: Iterable[str]) -> float:
         """Return when the lease ends."""
@@ -31,11 +32,10 @@ class Leases:
         return end
 
     def adopt(self) -> None:
-        """Lease what a killed server has left, which an engine may still be reading."""
-        if not self._has_adopted:
-            found = (f"{self._folder}/{name}" for name in self._store.names(self._folder))
-            self.renew([path for path in found if path not in self._ends])
-            self._has_adopted = True
+        """Lease what others have left: a killed server, or an engine whose write was refused."""
+        if self._env.now() >= self._next_search:
+            found = self._store.walk(f"{self.folder}/")
+            self._next_search = self.renew([path for path in found if path not in self._ends])
 
     def ended(self, time: float) -> list[str]:
         with self._lock:

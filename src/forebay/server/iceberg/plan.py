@@ -16,6 +16,9 @@ from forebay.server.iceberg.layers import Layer, Layers
 from forebay.server.iceberg.leases import Leases
 from forebay.server.iceberg.schema import served_schema
 
+# DuckDB takes only a snapshot from before the start of its query, by its own clock.
+_TIMELESS = 0
+
 
 class _Version(NamedTuple):
     columns: int
@@ -62,7 +65,10 @@ def make_plan(pinned: Pinned, is_tiered: bool, leases: Leases, last: Plan | None
     if not is_tiered:
         layers = Layers(pinned, files).extended(layers, in_lake)
 
-    metadata, path = _metadata(pinned, files, layers), leases.new_path("metadata.json")
+    metadata, path = (
+        _metadata(pinned, files, layers, leases.folder),
+        leases.new_path("metadata.json"),
+    )
     files.lake.store.put(path, json.dumps(metadata).encode())
     paths = {path, files.io.path(metadata["snapshots"][0]["manifest-list"])}
     paths.update(path for layer in layers for path in layer.paths)
@@ -92,15 +98,18 @@ def _base(
     return in_lake, [layers.of_lake(in_lake, end, known)]
 
 
-def _metadata(pinned: Pinned, files: PlanFiles, layers: Sequence[Layer]) -> dict[str, Any]:
+def _metadata(
+    pinned: Pinned, files: PlanFiles, layers: Sequence[Layer], folder: str
+) -> dict[str, Any]:
     table = pinned.definition
+    comment = {"comment": table.comment} if table.comment else {}
     id_ = files.lake.env.random.getrandbits(52) + 2  # engines cache by it
     manifests = (manifest for layer in layers for manifest in layer.manifests)
     records = sum(file.record_count for layer in layers for file in layer.data.values())
     snapshot = {
         "snapshot-id": id_,
         "sequence-number": SEQUENCE,
-        "timestamp-ms": pinned.now,
+        "timestamp-ms": _TIMELESS,
         "manifest-list": files.write_manifest_list(id_, manifests),
         "summary": {"operation": "overwrite", "total-records": str(records)},
         "schema-id": table.schema_id,
@@ -108,10 +117,10 @@ def _metadata(pinned: Pinned, files: PlanFiles, layers: Sequence[Layer]) -> dict
     return {
         "format-version": 2,
         "table-uuid": str(UUID(table.uuid)),
-        "location": files.lake.store.location,
+        # An engine that removes a table's orphan files does so without asking the catalog.
+        "location": files.io.location(folder),
         "last-sequence-number": SEQUENCE,
-        # DuckDB looks for an older snapshot if this is after the start of its transaction.
-        "last-updated-ms": 0,
+        "last-updated-ms": _TIMELESS,
         "last-column-id": files.schema.highest_field_id,
         "schemas": [{**json.loads(files.schema.model_dump_json()), "schema-id": table.schema_id}],
         "current-schema-id": table.schema_id,
@@ -120,7 +129,7 @@ def _metadata(pinned: Pinned, files: PlanFiles, layers: Sequence[Layer]) -> dict
         "last-partition-id": 999,
         "sort-orders": [{"order-id": 0, "fields": []}],
         "default-sort-order-id": 0,
-        "properties": {"comment": table.comment} if table.comment else {},
+        "properties": {"gc.enabled": "false", **comment},
         "snapshots": [snapshot],
         "current-snapshot-id": id_,
         "refs": {"main": {"snapshot-id": id_, "type": "branch"}},

@@ -49,10 +49,11 @@ def _shape(field: pa.Field) -> list[tuple[int, pa.DataType | None]]:
 
 
 def _read_as(stored: pa.DataType) -> pa.DataType | None:
-    """Engines widen small integers and timestamps in milliseconds, but not such times of day."""
+    """Engines widen small integers and milliseconds, but not all do for a time or an instant."""
     if pa.types.is_nested(stored):
         return None
-    return stored if pa.types.is_time(stored) else stored_type(stored)
+    is_instant = pa.types.is_timestamp(stored) and stored.tz
+    return stored if is_instant or pa.types.is_time(stored) else stored_type(stored)
 
 
 def _flattened(field: pa.Field) -> Iterator[pa.Field]:

@@ -25,7 +25,7 @@ class ServedTable:
     ) -> None:
         self._warehouse, self._table, self._is_tiered = warehouse, table, is_tiered
         self._lake = warehouse.open(table).lake
-        folder = "_served/lake" if is_tiered else "_served/fresh"
+        folder = f"_served/{table.id}-lake" if is_tiered else f"_served/{table.id}"
         self._leases = Leases(warehouse.env, self._lake.store, folder, grace)
         self._lock = threading.Lock()
         self._plan: Plan | None = None

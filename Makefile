@@ -5,7 +5,7 @@ SCHEDULES ?= 10000
 BIN := $(VENV)/bin
 KERNELS := $(wildcard src/forebay/kernels/*.pyx src/forebay/kernels/*.pxd)
 READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java build/spark
-FLUSS := build/fluss build/flink build/fluss-server
+FLUSS := build/fluss build/flink build/flink-lake build/fluss-server
 SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl build/trino/opt/trino-server
 
 .PHONY: demo test soak stress sanitize interop package lint clean
@@ -66,6 +66,12 @@ $(VENV)/dev: $(VENV)/installed
 build/%/installed: tests/interop/pom.xml
 	rm -rf $(@D)
 	mvn -B -q -f $< -P $* dependency:copy-dependencies -DoutputDirectory="$(CURDIR)/$(@D)"
+	touch $@
+
+# No profile can name this jar, since Maven finds no parent for its POM.
+build/flink-lake/installed:
+	mvn -B -q -f tests/interop/pom.xml dependency:copy -DoutputDirectory="$(CURDIR)/$(@D)" \
+	  -Dartifact=org.apache.fluss:fluss-lake-paimon:0.9.1-incubating
 	touch $@
 
 build/seaweedfs/bin/weed:

@@ -170,17 +170,6 @@
           <version>0.9.1-incubating</version>
         </dependency>
         <dependency>
-          <groupId>org.apache.fluss</groupId>
-          <artifactId>fluss-lake-paimon</artifactId>
-          <version>0.9.1-incubating</version>
-          <exclusions>
-            <exclusion>
-              <groupId>*</groupId>
-              <artifactId>*</artifactId>
-            </exclusion>
-          </exclusions>
-        </dependency>
-        <dependency>
           <groupId>org.apache.paimon</groupId>
           <artifactId>paimon-flink-1.20</artifactId>
           <version>1.3.1</version>

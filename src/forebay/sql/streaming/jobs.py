@@ -53,7 +53,7 @@ def _gist(job: Job) -> object:
     """What two jobs share if they would write the same rows."""
     words = Words(job.statement).remaining()
     written = [(w.kind, w.text if w.kind == "string" else w.text.lower()) for w in words]
-    return written, job.params, [table for table, _ in job.tables]
+    return written, job.params, job.settings, [table for table, _ in job.tables]
 
 
 def stop(session: Session, words: Words) -> None:

@@ -5,7 +5,6 @@ import json
 import socket
 import ssl
 import subprocess
-import sys
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -253,8 +252,7 @@ def test_the_catalog_gets_decoded_paths_and_its_bugs_stay_inside(db, monkeypatch
         return (204, None) if path else {}["private"]
 
     catalog = SimpleNamespace(answer=answer, close=lambda: calls.append("closed"))
-    module = SimpleNamespace(RestCatalog=lambda service: catalog)
-    monkeypatch.setitem(sys.modules, "forebay.server.iceberg", module)
+    monkeypatch.setattr("forebay.server.http.door.RestCatalog", lambda service: catalog)
     with opened(db) as client:
         assert client.ask("/iceberg/v1/a%2Fb/%C3%A9%20x?q=1%262", method="HEAD").status == 204
         response = client.ask("/iceberg")

@@ -1,8 +1,7 @@
 """The routes of the HTTP port, and who may use them."""
 
-import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 from forebay.server.http import page
@@ -10,10 +9,8 @@ from forebay.server.http.guards import SiteGuard
 from forebay.server.http.listener import Listener
 from forebay.server.http.messages import RefusedError, Request, Response
 from forebay.server.http.survey import Survey
+from forebay.server.iceberg import RestCatalog
 from forebay.server.service import BusyError, Service
-
-if TYPE_CHECKING:
-    from forebay.server.iceberg import RestCatalog
 
 
 class _Route(NamedTuple):
@@ -26,8 +23,7 @@ class HttpDoor:
     def __init__(self, service: Service, port: int) -> None:
         self._service, config = service, service.config
         self._guard, self._survey = SiteGuard(config), Survey(service.warehouse)
-        self._catalog: RestCatalog | None = None
-        self._lock = threading.Lock()
+        self._catalog = RestCatalog(service)
         self._routes = {
             "/": _Route(lambda _: page.document(), is_public=True),
             "/health": _Route(lambda _: Response.of_json({"status": "ok"}), is_public=True),
@@ -35,7 +31,11 @@ class HttpDoor:
             "/page/overview": _Route(lambda _: page.overview(service, self._survey)),
             "/page/query": _Route(lambda request: page.query(service, request), ("POST",)),
         }
-        self._listener = Listener(config, port, self._answer)
+        try:
+            self._listener = Listener(config, port, self._answer)
+        except BaseException:
+            self._catalog.close()
+            raise
         self.url = f"{'https' if config.tls else 'http'}://{config.address(self._listener.port)}"
 
     def _answer(self, request: Request) -> Response:
@@ -62,10 +62,6 @@ class HttpDoor:
         return scrape(self._service, self._survey)
 
     def _iceberg(self, method: str, path: str, query: str) -> Response:
-        from forebay.server.iceberg import RestCatalog
-
-        with self._lock:
-            self._catalog = self._catalog or RestCatalog(self._service)
         segments = [unquote(segment) for segment in path.split("/")[2:] if segment]
         parameters = dict(parse_qsl(query, keep_blank_values=True))
         status, content = self._catalog.answer(method, segments, parameters)
@@ -74,6 +70,4 @@ class HttpDoor:
     def stop(self) -> None:
         self._listener.stop()
         self._survey.wait()
-        with self._lock:
-            if self._catalog:
-                self._catalog.close()
+        self._catalog.close()

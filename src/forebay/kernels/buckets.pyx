@@ -3,9 +3,12 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
+from forebay.kernels.packed cimport (
+    is_long_decimal, is_long_timestamp, write_big_endian, write_millis,
+)
 from forebay.kernels.rows cimport (
-    BYTES, DECIMAL, FIXED_BYTES, INTEGER, LIST, STRUCT, Block, Node, Rows, Value,
-    decimal_at, int128, integer_at, is_valid, value_at,
+    BYTES, FIXED_BYTES, LIST, STRUCT, Block, Node, Rows, Value,
+    decimal_at, integer_at, is_valid, value_at,
 )
 
 import numpy as np
@@ -50,8 +53,7 @@ cdef inline int64_t write_field(
     uint8_t* out, int column, int64_t slot, int64_t size, const Node* node, int64_t row
 ) noexcept nogil:
     """Fill one 8-byte slot of a zeroed row that is `size` bytes so far. Return its new size."""
-    cdef bint long_decimal = node.layout == DECIMAL and node.precision > 18
-    cdef bint long_timestamp = node.layout == INTEGER and node.precision > 3
+    cdef bint long_decimal = is_long_decimal(node), long_timestamp = is_long_timestamp(node)
     cdef int64_t reserved = 16 if long_decimal else 8 if long_timestamp else 0
     cdef uint64_t low = 0
     cdef Value value
@@ -77,26 +79,6 @@ cdef inline int64_t write_field(
     low |= <uint64_t>size << 32
     memcpy(out + slot, &low, 8)
     return size + reserved
-
-
-cdef inline int write_big_endian(uint8_t* out, int128 value) noexcept nogil:
-    """Write the shortest two's complement form, and return its length."""
-    cdef int length = 1, at
-    while length < 16 and value >> (8 * length - 1) != 0 and value >> (8 * length - 1) != -1:
-        length += 1
-    for at in range(length):
-        out[at] = <uint8_t>(value >> (8 * (length - 1 - at)))
-    return length
-
-
-cdef inline int64_t write_millis(uint8_t* out, int64_t ticks, int precision) noexcept nogil:
-    """Write the milliseconds, rounded down, and return the nanoseconds left over."""
-    cdef int64_t per_milli = 1000 if precision == 6 else 1000000
-    cdef int64_t millis = ticks // per_milli, rest = ticks % per_milli
-    if rest < 0:
-        millis, rest = millis - 1, rest + per_milli
-    memcpy(out, &millis, 8)
-    return rest * (1000000 // per_milli)
 
 
 def murmur3(Rows rows not None, int column, uint32_t seed):

@@ -62,7 +62,9 @@ def columns_of(table: Definition, schema_id: int) -> tuple[Field, ...]:
 
 def select(rows: pa.RecordBatch, columns: Sequence[Field]) -> pa.RecordBatch:
     """These columns, with NULLs for those that were added after the rows were written."""
-    names, present = [column.name for column in columns], set(rows.schema.names)
+    names, present = [column.name for column in columns], rows.schema.names
+    if names == present:
+        return rows
     for column in columns:
         if column.name not in present:
             rows = rows.append_column(column.name, pa.nulls(len(rows), column.type.arrow))

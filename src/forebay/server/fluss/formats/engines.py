@@ -42,6 +42,12 @@ def _delete_behavior(plan: Plan) -> str:
 def check_write(table: Definition, columns: Sequence[Field], has_deletes: bool) -> None:
     """`columns` are those that the write sets."""
     is_partial = len(columns) < len(table.columns)
+    if has_deletes and is_partial and len(columns) <= len(table.primary_key):
+        # In Fluss it would erase no column, and here a bare key removes the whole row.
+        raise InvalidError(
+            f"a partial delete from '{table}' names only the key, so it has nothing to erase. "
+            "Name more columns, or delete whole rows."
+        )
     if not table.paimon_options or not (is_partial or has_deletes):
         return
     plan = compile_plan(table)

@@ -55,15 +55,16 @@ def decode_kv_batch(
         rows = unpack(records, row_spans, schema, Encoding.COMPACTED_ROW, MAX_DECODED_BYTES)
         rows.validate(full=True)
         deletes = row_spans[:, 0] == row_spans[:, 1]
-        keys = keys_at(table, records, key_spans, partition) if deletes.any() else None
+        if has_deletes := bool(deletes.any()):
+            keys = keys_at(table, records, key_spans, partition)
+            for name in table.primary_key:
+                rows = rows.set_column(schema.get_field_index(name), name, keys[name])
 
     columns = _targets(table, written, target_columns) if target_columns else table.columns
-    check_write(table, columns, has_deletes=keys is not None)
-    for name in table.primary_key if keys is not None else ():
-        rows = rows.set_column(schema.get_field_index(name), name, keys[name])  # type: ignore[index]
-    rowkind_field = table.options.get("rowkind.field")
-    rows = select(rows, table.columns)
-    upserts = rows[table.column(rowkind_field).name] if rowkind_field else _UPSERT
+    check_write(table, columns, has_deletes)
+    upserts = _UPSERT
+    if field := table.options.get("rowkind.field"):  # `_change_type` would otherwise override it
+        upserts = rows[table.column(field).name]
     kinds = pc.if_else(as_mask(deletes), _DELETE, upserts)
     return Batch(writer, sequence, select(rows, columns).append_column(CHANGE_TYPE, kinds))
 

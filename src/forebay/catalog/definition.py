@@ -10,7 +10,7 @@ import pyarrow as pa
 from forebay.catalog import types
 from forebay.catalog.auto_partition import AutoPartition, read_auto_partition
 from forebay.catalog.limits import MAX_BUCKETS, MAX_COLUMNS, MAX_KEY_COLUMNS
-from forebay.catalog.options import PAIMON_MERGE, Options
+from forebay.catalog.options import PAIMON_MERGE, SYSTEM_COLUMNS, Options
 from forebay.catalog.types import Field
 from forebay.errors import InvalidError, NotFoundError, did_you_mean
 
@@ -38,6 +38,7 @@ class Storage:
     bucket_key: tuple[str, ...]
     lake_enabled: bool
     lake_format: str
+    system_columns: bool
     freshness: int
     auto_compaction: bool
     auto_expiry: bool
@@ -129,6 +130,7 @@ class Definition:
             bucket_key,
             lake,
             lake_format,
+            options.flag(SYSTEM_COLUMNS),
             duration("table.datalake.freshness", 3 * _MINUTE),
             options.flag("table.datalake.auto-compaction", True),
             options.flag("table.datalake.auto-expire-snapshot", True),
@@ -137,6 +139,11 @@ class Definition:
             duration("snapshot.time-retained", _HOUR),
             read_auto_partition(options, [self.column(name) for name in self.partition_key]),
         )
+
+    @property
+    def can_have_system_columns(self) -> bool:
+        roots = {self.column(name).type.root for name in self.partition_key}
+        return self.storage.lake_format == "paimon" and roots <= types.TEXTS
 
     def _buckets(self, options: Options, lake_format: str) -> tuple[int, tuple[str, ...]]:
         for fluss, paimon in (("bucket.num", "bucket"), ("bucket.key", "bucket-key")):
@@ -189,6 +196,11 @@ class Definition:
         )
         if result.storage.lake_format == "iceberg":
             result._check_for_iceberg()
+        if result.storage.system_columns and not result.can_have_system_columns:
+            raise InvalidError(
+                f"'{SYSTEM_COLUMNS}' needs a Paimon lake, and partition columns of text: Fluss "
+                "0.9, which reads those columns, misreads other partitions. Leave the option out."
+            )
         return replace(result, has_had_lake=result.storage.lake_enabled or self.has_had_lake)
 
     def _check_columns(self) -> None:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from forebay.errors import InvalidError, did_you_mean, warn
 
+SYSTEM_COLUMNS = "table.datalake.system-columns"
 ALTERABLE = (
     "snapshot.time-retained",
     "table.auto-partition.enabled",
@@ -28,6 +29,7 @@ STORAGE = (
     "table.auto-partition.time-unit",
     "table.auto-partition.time-zone",
     "table.datalake.format",
+    SYSTEM_COLUMNS,
 )
 # The merge plan reads these, and everything under `fields.`.
 FLUSS_MERGE = (

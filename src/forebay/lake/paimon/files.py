@@ -12,7 +12,7 @@ from forebay.kernels.changes import DELETE, INSERT, UPDATE_BEFORE
 from forebay.lake.format import Bucket, LakeFile
 from forebay.lake.paimon import manifests, rows
 from forebay.lake.paimon.manifests import Entry
-from forebay.lake.paimon.schema import file_schema, total_buckets
+from forebay.lake.paimon.schema import file_schema, system_columns, total_buckets
 from forebay.lake.store import Store
 from forebay.table.ledger import Partition
 from forebay.table.routing import partition_values
@@ -21,6 +21,7 @@ from forebay.table.routing import partition_values
 class DataFiles:
     def __init__(self, table: Definition, store: Store) -> None:
         self._table, self._store, self._schema = table, store, file_schema(table)
+        self._columns = table.columns + system_columns(table)
         self._listed: dict[str, str] = {}
         self._place = lru_cache(maxsize=None)(self._place_of)
         self._partition = lru_cache(maxsize=None)(lambda row: rows.decode_partition(table, row))
@@ -29,9 +30,14 @@ class DataFiles:
         values = partition_values(self._table, [partition])
         return rows.encode_row(values.columns), *rows.partition_folder(self._table, values)
 
+    def _padded(self, data: pa.Table) -> pa.Table:
+        for column in system_columns(self._table):
+            data = data.append_column(column.name, pa.nulls(data.num_rows, column.type.arrow))
+        return data
+
     def to_file_schema(self, data: pa.Table, sequence: int) -> pa.Table:
         table = self._table
-        columns = [data[column.name] for column in table.columns]
+        columns = self._padded(data).select([column.name for column in self._columns]).columns
         if table.primary_key:
             # A run has one row per key, so one sequence number serves all of it.
             sequences = np.full(data.num_rows, sequence)
@@ -62,7 +68,7 @@ class DataFiles:
                 "_MIN_KEY": rows.encode_row(ends[0]),
                 "_MAX_KEY": rows.encode_row(ends[1]),
                 "_KEY_STATS": rows.statistics(data, key),
-                "_VALUE_STATS": rows.statistics(data, table.columns),
+                "_VALUE_STATS": rows.statistics(self._padded(data), self._columns),
                 "_EXTRA_FILES": [],
                 "_DELETE_ROW_COUNT": int(np.isin(kinds, (UPDATE_BEFORE, DELETE)).sum()),
                 "_EXTERNAL_PATH": None if derivable else external,

@@ -14,11 +14,22 @@ OWNER = "forebay.table-uuid"
 SEQUENCE, VALUE_KIND = "_SEQUENCE_NUMBER", "_VALUE_KIND"
 
 _KEY_IDS, _ELEMENT_IDS, _LAST_ID = 1_073_741_823, 536_870_911, 2_147_483_646
+_SYSTEM_COLUMNS = (
+    Field("__bucket", DataType("INT")),
+    Field("__offset", DataType("BIGINT")),
+    Field("__timestamp", DataType("TIMESTAMP_LTZ", 3)),
+)
+
+
+def system_columns(table: Definition) -> tuple[Field, ...]:
+    """Fluss 0.9 reads no lake table unless it ends with these. It needs no values in them."""
+    return _SYSTEM_COLUMNS if table.storage.system_columns else ()
 
 
 def schema_json(table: Definition, id_: int, time: int) -> dict[str, Any]:
     ids = count()
-    fields = [_column(column, ids) for column in table.columns]
+    last = [_column(column, ids) for column in system_columns(table)]  # ids that never shift
+    fields = [_column(column, ids) for column in table.columns] + last
     storage = table.storage
     options = {
         "bucket": str(total_buckets(table)),
@@ -67,7 +78,8 @@ def _type(data_type: DataType, ids: Iterator[int]) -> Any:
 
 def file_schema(table: Definition) -> pa.Schema:
     """A key table's files start with a copy of the key, a sequence number and a row kind."""
-    columns = zip(table.columns, schema_json(table, 0, 0)["fields"], strict=True)
+    described = schema_json(table, 0, 0)["fields"]
+    columns = zip(table.columns + system_columns(table), described, strict=True)
     fields = {
         c.name: _field(c, json["type"], json["id"], json["id"], 0).with_nullable(c.type.nullable)
         for c, json in columns

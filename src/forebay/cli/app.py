@@ -210,6 +210,10 @@ def serve(
     ] = "127.0.0.1",
     flight_port: Annotated[int, _port("For forebay.connect and Flight SQL drivers.")] = 8815,
     http_port: Annotated[int, _port("For the page, metrics and Iceberg REST.")] = 8816,
+    fluss_port: Annotated[int | None, _port("For Fluss clients, Flink and Spark.")] = None,
+    advertised_address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where Fluss clients reach that port.")
+    ] = None,
     tokens: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Lines of `read TOKEN` or `write TOKEN`.")
     ] = None,
@@ -229,7 +233,9 @@ def serve(
 
     limits = Limits(max_request_mb * MIB, max_query_mb * MIB, max_query_seconds, max_connections)
     config = configured(host, tokens, insecure, tls_cert, tls_key, limits)
-    run_serve(warehouse, config, {"flight": flight_port, "http": http_port})
+    ports = {"flight": flight_port, "http": http_port}
+    ports |= {} if fluss_port is None else {"fluss": fluss_port}
+    run_serve(warehouse, config, ports, advertised_address)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """`forebay serve`."""
 
 import logging
+import re
 import signal
 import threading
 from collections.abc import Mapping
@@ -43,10 +44,16 @@ def configured(
     return config
 
 
-def run_serve(warehouse: str, config: Config, ports: Mapping[str, int]) -> None:
+def run_serve(
+    warehouse: str, config: Config, ports: Mapping[str, int], advertised: str | None
+) -> None:
     if "://" in warehouse:
         raise InvalidError("serve takes the folder of a warehouse, not a URL.")
-    doors = _doors(ports)
+    if advertised and "fluss" not in ports:
+        raise InvalidError("--advertised-address is for Fluss clients. Give --fluss-port too.")
+    doors = _doors(ports, _address(advertised) if advertised else None)
+    if "fluss" in ports and config.tls and not is_loopback(config.host):
+        note("warning: Fluss clients have no TLS, so their tokens and rows are plain text.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     stop = threading.Event()
 
@@ -61,7 +68,14 @@ def run_serve(warehouse: str, config: Config, ports: Mapping[str, int]) -> None:
         stop.wait()
 
 
-def _doors(ports: Mapping[str, int]) -> dict[str, Opener]:
+def _address(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})", text, re.ASCII)
+    if not match or not 0 < int(match[3]) < 1 << 16:
+        raise InvalidError(f"--advertised-address is '{text}', but must be like example.org:9123.")
+    return match[1] or match[2], int(match[3])
+
+
+def _doors(ports: Mapping[str, int], advertised: tuple[str, int] | None) -> dict[str, Opener]:
     try:
         is_installed = all(map(find_spec, _EXTRA_MODULES))
     except ImportError:
@@ -71,7 +85,12 @@ def _doors(ports: Mapping[str, int]) -> dict[str, Opener]:
     from forebay.server.flight import FlightDoor
     from forebay.server.http import HttpDoor
 
-    return {
+    doors: dict[str, Opener] = {
         "flight": partial(FlightDoor, port=ports["flight"]),
         "http": partial(HttpDoor, port=ports["http"]),
     }
+    if "fluss" in ports:
+        from forebay.server.fluss.door import FlussDoor
+
+        doors["fluss"] = partial(FlussDoor, port=ports["fluss"], advertised=advertised)
+    return doors

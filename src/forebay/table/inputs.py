@@ -74,11 +74,7 @@ def write(
             transaction.note(bookmarks={bookmark.name: bookmark.new})
         for piece in slices(data, writer.env.settings):
             with counted_from(rows):
-                convert = _from_dicts if isinstance(piece, list) else _from_arrow
-                records = assemble(plan, *convert(plan.table, piece, zone), len(piece), source)
-                records = admit(plan, records)
-                check_rows(plan.table, records)
-                transaction.write(records)
+                transaction.write(admitted(plan, piece, source, zone))
             rows += len(piece)
         if sequence:
             transaction.note(writers=dict([sequence]))
@@ -86,6 +82,14 @@ def write(
             reply = transaction.time + _REQUEST_MEMORY, (request.number, rows)
             transaction.note(receipts={f"client:{request.client}": reply})
     return Written(transaction.view.position, rows)
+
+
+def admitted(plan: Plan, piece: Piece, source: str | None, zone: str) -> Records:
+    """The records of a slice that the table takes, in its own types."""
+    convert = _from_dicts if isinstance(piece, list) else _from_arrow
+    records = admit(plan, _assemble(plan, *convert(plan.table, piece, zone), len(piece), source))
+    check_rows(plan.table, records)
+    return records
 
 
 def _as_repeat(
@@ -170,7 +174,7 @@ def _from_dicts(
     return arrays, omitted
 
 
-def assemble(
+def _assemble(
     plan: Plan,
     arrays: dict[str, pa.Array],
     omitted: dict[str, Flags],

@@ -22,6 +22,7 @@ from tornado.iostream import IOStream, StreamClosedError
 from forebay.errors import Error, UnavailableError
 from forebay.server.http.messages import RefusedError, Request, Response
 from forebay.server.service import MIB, Config
+from forebay.server.sockets import listen
 
 IDLE_SECONDS = 30.0  # to send the headers, to send the body, and to take the response
 _HEADER_BYTES, _BODY_BYTES = 32 << 10, MIB
@@ -39,12 +40,8 @@ class Listener:
     def __init__(self, config: Config, port: int, answer: Callable[[Request], Response]) -> None:
         logging.getLogger("tornado").setLevel(logging.CRITICAL)  # it quotes malformed headers
         self._server = _Server(config, answer)
-        try:
-            listening = _bind(config.host, port)
-        except OSError:
-            raise UnavailableError(
-                f"cannot listen on {config.address(port)}. Choose another --http-port."
-            ) from None
+        listening = listen(config, port, "--http-port")
+        listening.setblocking(False)
         self.port: int = listening.getsockname()[1]
         self._stopped: Future[None] = Future()
         self._thread = threading.Thread(
@@ -63,14 +60,6 @@ class Listener:
     def stop(self) -> None:
         self._stopped.set_result(None)
         self._thread.join()
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    """A name with several addresses gets one of IPv4 if it can."""
-    family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-    listening = socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
-    listening.setblocking(False)
-    return listening
 
 
 class _Server(HTTPServer):

@@ -1,0 +1,167 @@
+"""Commits the batches that clients send. Those that wait for one table share a commit.
+
+A table's batches take effect in the order of their arrival. One that is refused fails alone: its
+group is taken back, and the members are tried one at a time.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.catalog.definition import CHANGE_TYPE
+from forebay.errors import Error, InvalidError, NotFoundError
+from forebay.fs import Settings
+from forebay.kernels.changes import DELETE
+from forebay.merge import Plan
+from forebay.merge.plan import ColumnList, Ordering, Reaction, Rule
+from forebay.merge.records import parse_kinds
+from forebay.server.fluss.buckets import no_partition
+from forebay.server.fluss.errors import Code, RefusedError, refused_as
+from forebay.server.fluss.log_index import Bucket
+from forebay.server.fluss.sequences import Sequences
+from forebay.server.service import Service
+from forebay.sql.caller import Caller
+from forebay.table.inputs import admitted, counted_from
+from forebay.table.slices import slices
+from forebay.table.transaction import Transaction
+
+
+@dataclass(frozen=True)
+class Batch:
+    bucket: Bucket
+    writer: int
+    sequence: int
+    rows: pa.RecordBatch
+    overwrites: bool
+    done: Callable[[int | Error], None]  # gets a log table's first offset, or a key table's end
+
+
+class Committer:
+    def __init__(self, service: Service) -> None:
+        self._service, self._lock = service, threading.Lock()
+        self._queues: dict[int, deque[Batch]] = {}  # each has a thread while it exists
+
+    def submit(self, table: int, batches: list[Batch]) -> None:
+        with self._lock:
+            if table not in self._queues:
+                threading.Thread(target=self._drain, args=[table], daemon=True).start()
+            self._queues.setdefault(table, deque()).extend(batches)
+
+    def _drain(self, table: int) -> None:
+        while True:
+            with self._lock:
+                if not self._queues[table]:
+                    del self._queues[table]
+                    return
+                group = _take(self._queues[table], self._service.warehouse.env.settings)
+            self._settle(table, group)
+
+    def _settle(self, table: int, group: list[Batch]) -> None:
+        try:
+            outcomes = self._commit(table, group)
+        except Error as error:
+            if isinstance(error, InvalidError) and len(group) > 1:
+                for batch in group:
+                    self._settle(table, [batch])
+                return
+            outcomes = [error] * len(group)
+        for batch, outcome in zip(group, outcomes, strict=True):
+            batch.done(outcome)
+
+    def _commit(self, table: int, group: list[Batch]) -> list[int | Error]:
+        warehouse = self._service.warehouse
+        with self._service.request(Caller(may_write=True)):
+            with refused_as(Code.TABLE_NOT_EXIST, NotFoundError):
+                writer = warehouse.writer(warehouse.catalog.by_id(table))
+            with writer.transaction() as transaction:
+                return _apply(transaction, group, warehouse.env.settings)
+
+
+def _take(queue: deque[Batch], settings: Settings) -> list[Batch]:
+    """As many as make one slice."""
+    group: list[Batch] = []
+    rows = size = 0
+    while queue:
+        rows += queue[0].rows.num_rows
+        size += queue[0].rows.get_total_buffer_size()
+        is_full = rows > settings.slice_rows or size > settings.slice_bytes
+        if group and (is_full or not _are_alike(queue[0], group[0])):
+            break
+        group.append(queue.popleft())
+    return group
+
+
+def _are_alike(one: Batch, other: Batch) -> bool:
+    return one.overwrites == other.overwrites and one.rows.schema.equals(other.rows.schema)
+
+
+def _apply(transaction: Transaction, group: list[Batch], settings: Settings) -> list[int | Error]:
+    ledger, table = transaction.view.ledger, transaction.view.plan.table
+    sequences = Sequences(ledger.receipts, transaction.time)
+    outcomes: list[list[int] | Error] = []
+    fresh: list[tuple[Batch, list[int]]] = []
+    for batch in group:
+        try:
+            if not ledger.holds(batch.bucket[0]):
+                raise no_partition(table)
+            entry, is_new = sequences.enter(batch.writer, batch.bucket, batch.sequence)
+        except RefusedError as error:
+            outcomes.append(error)
+        else:
+            outcomes.append(entry)
+            fresh += [(batch, entry)] * is_new
+    batches = [batch for batch, _ in fresh]
+    if batches:
+        _write(transaction, batches, settings)
+    buckets = list({batch.bucket for batch in batches})
+    offsets = dict(zip(buckets, transaction.end_offsets(buckets), strict=True))
+    for batch, entry in reversed(fresh):
+        offsets[batch.bucket] -= 0 if table.primary_key else batch.rows.num_rows
+        entry[1] = offsets[batch.bucket]
+    if receipts := sequences.receipts():
+        transaction.note(receipts=receipts)
+    return [each if isinstance(each, Error) else each[1] for each in outcomes]
+
+
+def _write(transaction: Transaction, batches: list[Batch], settings: Settings) -> None:
+    plan = transaction.view.plan
+    plan = _overwriting(plan) if batches[0].overwrites else plan
+    buckets, start = None, 0
+    if not plan.table.storage.bucket_key:
+        numbers = np.array([batch.bucket[1] for batch in batches], np.int32)
+        buckets = numbers.repeat([batch.rows.num_rows for batch in batches])
+    for piece in slices([batch.rows for batch in batches], settings):
+        with counted_from(start):
+            _check_deletes(plan, piece)
+            chosen = None if buckets is None else buckets[start : start + len(piece)]
+            transaction.write(admitted(plan, piece, None, "UTC"), chosen, plan)
+        start += len(piece)
+
+
+def _check_deletes(plan: Plan, rows: pa.RecordBatch) -> None:
+    may_refuse = plan.table.primary_key and plan.on_delete is Reaction.REFUSE
+    if may_refuse and (parse_kinds(rows[CHANGE_TYPE]) == DELETE).any():
+        reason = f"table '{plan.table}' does not accept a delete. {plan.delete_advice}"
+        raise RefusedError(Code.DELETION_DISABLED, reason)
+
+
+def _overwriting(plan: Plan) -> Plan:
+    """The rules of a plain table, under which an undo puts back the rows that it has read."""
+    if plan.hidden or plan.groups or plan.ordering is not Ordering.ARRIVAL:
+        raise InvalidError(
+            f"table '{plan.table}' keeps merge state beside its rows, which an overwrite cannot "
+            "put back. Use a table without sequence fields and lineage."
+        )
+    return Plan(
+        plan.table,
+        "default",
+        tuple(r if r.name == plan.auto_increment else Rule(r.column) for r in plan.rules),
+        ColumnList.PARTIAL_WRITE,
+        on_delete=Reaction.REMOVE,
+        auto_increment=plan.auto_increment,
+        before_images=plan.before_images,
+    )

@@ -1,0 +1,116 @@
+"""The Fluss port: greets each connection, checks its token, and runs its calls."""
+
+import threading
+from functools import partial
+
+from google.protobuf.message import DecodeError
+
+from forebay.errors import Error, InvalidError
+from forebay.fs.formats import disk_errors
+from forebay.server.fluss import databases
+from forebay.server.fluss.calls import CALLS, Call, Pace
+from forebay.server.fluss.client import Client, Shared
+from forebay.server.fluss.errors import Code, RefusedError, refused_as
+from forebay.server.fluss.listener import Frame, Link, Listener
+from forebay.server.fluss.protocol import Message, messages
+from forebay.server.service import Service
+from forebay.sql.caller import Caller
+
+_API_VERSIONS, _AUTHENTICATE = 1000, 1038
+_HOW_TO_SIGN_IN = "Use SASL with the mechanism PLAIN, any user name, and a token as the password."
+
+
+class FlussDoor:
+    def __init__(
+        self, service: Service, port: int, advertised: tuple[str, int] | None = None
+    ) -> None:
+        """Unless one is `advertised`, a client is told the address that it has reached."""
+        shared = Shared(service)
+        service.warehouse.create_database(databases.DEFAULT, if_absent=True)
+
+        def greet(link: Link) -> _Peer:
+            return _Peer(Client(shared, link, advertised or link.local_address))
+
+        self._listener = Listener(service.config, port, greet)
+        self.url = service.config.address(self._listener.port)
+
+    def stop(self) -> None:
+        self._listener.stop()
+
+
+class _Peer:
+    def __init__(self, client: Client) -> None:
+        self._client, self._service = client, client.shared.service
+        self._tokens = self._service.config.tokens
+        self.is_admitted = False
+
+    def receive(self, frame: Frame) -> bool:
+        try:
+            if frame.key == _API_VERSIONS:
+                frame.answer(self._versions())
+            elif frame.key == _AUTHENTICATE:
+                frame.answer(self._authenticate(_parse("Authenticate", frame)))
+            else:
+                self._start(self._call(frame), frame)
+        except Error as error:
+            frame.answer(error)
+            return self.is_admitted
+        return True
+
+    def _versions(self) -> Message:
+        if not self._tokens.are_needed:
+            self.is_admitted = self._client.may_write = True
+        reply = messages.ApiVersionsReply()
+        highest = {_API_VERSIONS: 0, _AUTHENTICATE: 0} | {k: c.version for k, c in CALLS.items()}
+        for key, version in highest.items():
+            reply.versions.add(key=key, lowest=0, highest=version)
+        return reply
+
+    def _authenticate(self, request: Message) -> Message:
+        self.is_admitted = False
+        if request.mechanism.upper() != "PLAIN":
+            raise RefusedError(Code.AUTHENTICATION, f"unknown mechanism. {_HOW_TO_SIGN_IN}")
+        password = request.token.rpartition(b"\0")[2].decode(errors="replace")
+        with refused_as(Code.AUTHENTICATION):
+            self._client.may_write = self._tokens.may_write(password)
+        self.is_admitted = True
+        return messages.AuthenticateReply()
+
+    def _call(self, frame: Frame) -> Call:
+        if not self.is_admitted and self._tokens.are_needed:
+            raise RefusedError(Code.AUTHENTICATION, f"this server needs a token. {_HOW_TO_SIGN_IN}")
+        if not self.is_admitted:
+            raise InvalidError("a connection must begin with ApiVersions.")
+        call = CALLS.get(frame.key)
+        if call is None or not 0 <= frame.version <= call.version:
+            reason = f"forebay does not serve version {frame.version} of the call {frame.key}."
+            raise RefusedError(Code.UNSUPPORTED_VERSION, reason)
+        if call.writes:
+            self._client.check_may_write()
+        return call
+
+    def _start(self, call: Call, frame: Frame) -> None:
+        run = partial(self._run, call, _parse(call.name, frame), frame)
+        if call.pace is Pace.APART:
+            threading.Thread(target=run, daemon=True).start()
+        else:
+            run()
+
+    def _run(self, call: Call, request: Message, frame: Frame) -> None:
+        reply = getattr(messages, f"{call.name}Reply")()
+        send = partial(frame.answer, reply)
+        try:
+            with self._service.request(Caller(self._client.may_write)), disk_errors("read"):
+                if call.pace is Pace.QUEUED:
+                    return call.run(self._client, request, reply, send)
+                call.run(self._client, request, reply)
+        except Error as error:
+            return frame.answer(error)
+        return send()
+
+
+def _parse(name: str, frame: Frame) -> Message:
+    try:
+        return getattr(messages, f"{name}Request").FromString(frame.body)
+    except DecodeError:
+        raise InvalidError(f"the request is not a well-formed {name}.") from None

@@ -1,0 +1,122 @@
+"""A table's rows as of one commit, written out as a RocksDB folder for each bucket."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forebay.fs import Settings
+from forebay.fs.formats import decode_document, encode_document
+from forebay.lake.store import Store
+from forebay.server.fluss import rocksdb
+from forebay.server.fluss.formats import encode_keys, encode_values
+from forebay.server.fluss.log_index import Bucket
+from forebay.table.routing import route
+from forebay.table.view import View
+
+_DOCUMENT, _CURRENT, _EMPTY = "export", "CURRENT", "empty.manifest"
+
+
+class Part(NamedTuple):
+    """What an export has of one bucket."""
+
+    offset: int = 0  # the first that it does not cover
+    files: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Export:
+    store: Store
+    position: int
+    parts: Mapping[Bucket, Part]
+
+    def part(self, bucket: Bucket) -> Part:
+        """A bucket that it does not list had not been written to."""
+        return self.parts.get(bucket, Part())
+
+    def files(self, bucket: Bucket) -> dict[str, str]:
+        """The URL of each of a bucket's files, by the name that RocksDB expects of it."""
+        tables = [rocksdb.table_name(number) for number in self.part(bucket).files]
+        paths = {_CURRENT: _CURRENT, rocksdb.MANIFEST: _manifest(bucket) if tables else _EMPTY}
+        paths |= {name: name for name in tables}
+        return {name: f"{self.store.url}/{path}" for name, path in paths.items()}
+
+    def is_there(self) -> bool:
+        try:
+            return bool(self.store.read(_CURRENT))
+        except FileNotFoundError:
+            return False
+
+    @classmethod
+    def read(cls, store: Store) -> Self | None:
+        """None unless it was written to its end."""
+        try:
+            data = store.read(_DOCUMENT)
+        except FileNotFoundError:
+            return None
+        body = decode_document("export", data, Path(store.location, _DOCUMENT))
+        parts = {(partition, n): Part(*part) for partition, n, *part in body["buckets"]}
+        return cls(store, body["position"], parts)
+
+    @classmethod
+    def write(cls, store: Store, view: View, settings: Settings, check: Callable[[], None]) -> Self:
+        """`check` is called at every step, and raises to give up."""
+        buckets, numbers = list(view.ledger.buckets), count(2)
+        files: dict[Bucket, list[rocksdb.TableFile]] = defaultdict(list)
+        for chunk in _chunks(view, settings, buckets):
+            for place, keys, values in _sorted_buckets(chunk):
+                check()
+                data, number = rocksdb.encode_table(keys, values), next(numbers)
+                store.put(rocksdb.table_name(number), memoryview(data))
+                bounds = keys[0].as_py(), keys[-1].as_py()
+                files[buckets[place]].append(rocksdb.TableFile(number, len(data), *bounds))
+        for bucket, listed in files.items():
+            store.put(_manifest(bucket), rocksdb.encode_manifest(listed))
+        store.put(_EMPTY, rocksdb.encode_manifest([]))
+        store.put(_CURRENT, rocksdb.CURRENT)
+        parts = {
+            bucket: Part(view.ledger.end_offset(*bucket), [file.number for file in files[bucket]])
+            for bucket in buckets
+        }
+        body = {"position": view.position, "buckets": [[*k, *v] for k, v in parts.items()]}
+        store.put(_DOCUMENT, encode_document("export", body))
+        return cls(store, view.position, parts)
+
+
+def _manifest(bucket: Bucket) -> str:
+    return "{}-{}.manifest".format(*bucket)
+
+
+def _chunks(view: View, settings: Settings, buckets: Sequence[Bucket]) -> Iterator[pa.Table]:
+    """Each row's key, value and place in `buckets`, in as many pieces as memory needs."""
+    table, ledger = view.plan.table, view.ledger
+    place_of = {bucket: place for place, bucket in enumerate(buckets)}
+    held, size = [], 0
+    for rows in view.scan(settings, table.schema.names):
+        routes = route(table, rows)
+        places = np.array([place_of[ledger.id_of(p) or 0, n] for p, n in routes.targets], np.int32)
+        places = places.repeat(len(rows)) if routes.target_of is None else places[routes.target_of]
+        columns = [places, encode_keys(table, rows), encode_values(table, rows)]
+        held.append(pa.record_batch(columns, ["place", "key", "value"]))
+        size += held[-1].nbytes
+        if size >= settings.tier_bytes // 4:  # sorting and encoding take three more copies
+            yield pa.Table.from_batches(held)
+            held, size = [], 0
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def _sorted_buckets(chunk: pa.Table) -> Iterator[tuple[int, pa.Array, pa.Array]]:
+    (rows,) = chunk.combine_chunks().to_batches()
+    order = pc.sort_indices(rows, [("place", "ascending"), ("key", "ascending")])
+    start = 0
+    for place, size in enumerate(np.bincount(rows["place"].to_numpy()).tolist()):
+        if size:
+            chosen, start = order[start : start + size], start + size
+            yield place, rows["key"].take(chosen), rows["value"].take(chosen)

@@ -1,0 +1,122 @@
+"""FetchLog: the changes of some buckets from given offsets, waited for if there are none yet.
+
+A batch is one commit's changes in one bucket, or as many of them as fit. None is ever empty, so
+the last offset of a bucket is always a record, which batch readers wait for.
+"""
+
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from forebay.kernels.changes import UPDATE_BEFORE
+from forebay.read import Pinned
+from forebay.server.fluss import formats
+from forebay.server.fluss.buckets import bucket_of, outcome_for
+from forebay.server.fluss.client import Client
+from forebay.server.fluss.errors import Code, RefusedError, told_in
+from forebay.server.fluss.offsets import earliest
+from forebay.server.fluss.protocol import Message
+from forebay.server.service import MIB
+
+_EARLIEST = -2
+_REPLY_BYTES, _LONGEST_WAIT = 64 * MIB, 30_000
+_TICK = 0.25  # between looks at whether the client and the server are still there
+
+
+@dataclass
+class _Cursor:
+    table: Message
+    wanted: Message
+    outcome: Message
+    offset: int
+    room: int
+    batches: list[bytes] = field(default_factory=list)
+
+
+def fetch_log(client: Client, request: Message, reply: Message) -> None:
+    cursors = [
+        _Cursor(table, wanted, outcome_for(wanted, outcomes), wanted.offset, wanted.max_bytes)
+        for table in request.tables
+        for outcomes in [reply.tables.add(table=table.table).buckets]
+        for wanted in table.buckets
+    ]
+    deadline = time.monotonic() + min(request.max_wait, _LONGEST_WAIT) / 1000
+    with ExitStack() as watching:
+        fetch = _Fetch(client, min(request.max_bytes, _REPLY_BYTES), watching)
+        while True:
+            fetch.advance(cursors)
+            left = deadline - time.monotonic()
+            is_ending = client.link.is_closing or client.shared.service.is_stopping
+            if fetch.size >= max(request.min_bytes, 1) or fetch.is_over or left <= 0 or is_ending:
+                break
+            fetch.news.wait(min(left, _TICK))
+    for cursor in cursors:
+        if cursor.batches and not cursor.outcome.HasField("error"):
+            cursor.outcome.records = b"".join(cursor.batches)
+
+
+class _Fetch:
+    def __init__(self, client: Client, limit: int, watching: ExitStack) -> None:
+        self._client, self._limit, self._watching = client, limit, watching
+        self.news = threading.Event()
+        self.size = 0
+        self.is_over = False  # a bucket has failed, or has more than fits
+
+    def advance(self, cursors: list[_Cursor]) -> None:
+        self.news.clear()
+        pins: dict[int, Pinned] = {}
+        for cursor in cursors:
+            with told_in(cursor.outcome):
+                if (table := cursor.table.table) not in pins:
+                    pins[table] = self._pin(table)
+                self._read(pins[table], cursor)
+            self.is_over |= cursor.outcome.HasField("error")
+
+    def _pin(self, table: int) -> Pinned:
+        opened = self._client.table_by_id(table, Code.UNKNOWN_TABLE_OR_BUCKET)
+        if self.news not in (watchers := opened.writer.watchers):
+            watchers.add(self.news)
+            self._watching.callback(watchers.discard, self.news)
+        return opened.pin()
+
+    def _read(self, pinned: Pinned, cursor: _Cursor) -> None:
+        table, ledger = pinned.view.plan.table, pinned.view.ledger
+        bucket = bucket_of(pinned.view, cursor.wanted)
+        cursor.outcome.end = end = ledger.end_offset(*bucket)
+        if cursor.offset == _EARLIEST:
+            cursor.offset = earliest(self._client, pinned, bucket)
+        if not 0 <= cursor.offset <= end:
+            reason = f"bucket {bucket[1]} of '{table}' ends at {end}, and has no {cursor.offset}."
+            raise RefusedError(Code.OFFSET_OUT_OF_RANGE, reason)
+        columns = list(cursor.table.columns) if cursor.table.is_projected else []
+        if not all(0 <= column < len(table.columns) for column in columns):
+            reason = f"the projection names a column that table '{table}' lacks."
+            raise RefusedError(Code.INVALID_COLUMN_PROJECTION, reason)
+
+        changes = self._client.shared.index(pinned.table).read(ledger, bucket, cursor.offset)
+        while cursor.offset < end and self._has_room(cursor):
+            offset, committed, rows = next(changes)
+            room = min(cursor.room, self._limit - self.size)
+            count = _fitting(rows, columns, room)
+            batch = formats.encode_log_batch(table, rows[:count], offset, committed, columns)
+            cursor.batches.append(batch)
+            cursor.offset, self.size = offset + count, self.size + len(batch)
+            cursor.room = cursor.room - len(batch) if count == rows.num_rows else 0
+        self.is_over |= cursor.offset < end
+
+    def _has_room(self, cursor: _Cursor) -> bool:
+        """A reply holds at least one record, whatever its size, or its reader would be stuck."""
+        return not self.size or (cursor.room > 0 and self.size < self._limit)
+
+
+def _fitting(rows: pa.RecordBatch, columns: list[int], room: int) -> int:
+    """About how many rows fit. The two halves of an update stay together."""
+    sent = [rows.column(at + 1) for at in columns if at + 1 < rows.num_columns] or rows.columns
+    size = sum(column.nbytes for column in sent)
+    if size <= room:
+        return int(rows.num_rows)
+    count = max(rows.num_rows * room // max(size, 1), 1)
+    return int(min(count + (rows.column(0)[count - 1].as_py() == UPDATE_BEFORE), rows.num_rows))

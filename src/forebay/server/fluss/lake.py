@@ -1,0 +1,77 @@
+"""What a connector needs to read the lake by itself: its catalog, and how far it has come."""
+
+from forebay.catalog.definition import Definition
+from forebay.lake.format import Snapshot
+from forebay.lake.iceberg.default_catalog import DEFAULT_FILE, DEFAULT_NAME
+from forebay.lake.keeper import lake_errors
+from forebay.lake.options import is_s3, remembered
+from forebay.lake.root import LakeRoot
+from forebay.read import OpenTable
+from forebay.server.fluss import names
+from forebay.server.fluss.client import Client
+from forebay.server.fluss.errors import Code, RefusedError
+from forebay.server.fluss.protocol import Message
+
+_RENAMED_IN_ICEBERG = {"s3.region": "client.region"}
+
+
+def catalog_properties(root: LakeRoot, table: Definition) -> dict[str, str]:
+    """They come only from the options that the warehouse stores, and so hold no secret."""
+    if not table.storage.lake_enabled:
+        return {}
+    kind, stored = table.storage.lake_format, remembered(root.options)
+    found = {key: stored[key] for key in ("s3.endpoint", "s3.region") if key in stored}
+    found["warehouse"] = root.store(kind).location
+    has_paths = "s3.endpoint" in stored and stored.get("s3.force-virtual-addressing") != "true"
+    if kind == "paimon":
+        found |= {"metastore": "filesystem"} | (
+            {"s3.path.style.access": "true"} if has_paths else {}
+        )
+    else:
+        found |= _iceberg_catalog(root, stored)
+        found |= {"io-impl": "org.apache.iceberg.aws.s3.S3FileIO"} if is_s3(root.location) else {}
+        found |= {"s3.path-style-access": "true"} if has_paths else {}
+        found = {_RENAMED_IN_ICEBERG.get(key, key): value for key, value in found.items()}
+    return found
+
+
+def _iceberg_catalog(root: LakeRoot, stored: dict[str, str]) -> dict[str, str]:
+    if not stored.keys() & {"name", "type", "uri"}:
+        uri = f"jdbc:sqlite:{root.warehouse.absolute() / DEFAULT_FILE}"
+        return {"type": "jdbc", "name": DEFAULT_NAME, "uri": uri}
+    named = {key: value for key, value in stored.items() if not key.startswith("s3.")}
+    scheme = named.get("uri", "").partition(":")[0]
+    implied = {"http": "rest", "https": "rest", "thrift": "hive"}.get(scheme)
+    return ({"type": implied} if implied else {}) | named
+
+
+def get_lake_snapshot(client: Client, request: Message, reply: Message) -> None:
+    opened = client.table(request.path)
+    table = opened.definition
+    snapshot = _wanted(opened, request) if table.storage.lake_enabled else None
+    if snapshot is None:
+        raise RefusedError(Code.LAKE_SNAPSHOT_NOT_EXIST, f"'{table}' has no such lake snapshot.")
+    ledger = opened.hot.pin().ledger
+    partitions = {**ledger.partitions, **ledger.expired}
+    reply.table, reply.snapshot = table.id, snapshot.id
+    for own, bucket, offset in snapshot.progress.offsets:
+        if not table.partition_key:
+            reply.buckets.add(bucket=bucket, offset=offset)
+        elif own in partitions:
+            id_, name = names.partition_id(table, own), names.name_of(table, partitions[own])
+            reply.buckets.add(partition=id_, bucket=bucket, offset=offset, name=name)
+
+
+def _wanted(opened: OpenTable, request: Message) -> Snapshot | None:
+    with lake_errors(opened.lake):
+        if request.HasField("snapshot"):
+            return next((s for s in opened.lake.snapshots() if s.id == request.snapshot), None)
+        snapshot = opened.lake.latest()
+    # A connector takes every partition that the lake has, so a dropped one must leave it first.
+    # And a lake that was turned off for a while may lie before all that the log still has.
+    ledger = opened.hot.pin().ledger
+    held = {own for own, _, _ in snapshot.progress.offsets} if snapshot else set()
+    has_dropped = any(not ledger.holds(own) and own not in ledger.expired for own in held)
+    if has_dropped or not opened.hot.log.holds(snapshot.progress.position if snapshot else 0):
+        return opened.keeper.tier() or opened.pin().snapshot
+    return snapshot

@@ -1,0 +1,196 @@
+"""Accepts connections, and cuts their bytes into frames.
+
+Each connection has a thread that reads and one that sends, so a client that is slow or sends
+nonsense holds up nobody else. Requests are handed on in their order, and answered in any.
+"""
+
+import logging
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from forebay.errors import Error, InvalidError
+from forebay.server.fluss.errors import tell
+from forebay.server.fluss.protocol import Message, messages
+from forebay.server.service import MIB, Config
+from forebay.server.sockets import listen
+
+STALL_SECONDS = 30.0  # to be admitted, and for any progress within a frame
+_GREETING_BYTES = 16 << 10  # the largest frame before a client is admitted
+_OPEN_REQUESTS, _OPEN_BYTES = 128, 64 * MIB  # with more unanswered, a connection is not read
+_REQUEST = struct.Struct(">ihhi")  # the size of what follows it, key, version, id
+_REPLY = struct.Struct(">i?i")  # the size of what follows it, whether it failed, id
+_logger = logging.getLogger("forebay")
+
+
+class Frame(NamedTuple):
+    key: int
+    version: int
+    body: memoryview
+    answer: Callable[[Message | Error], None]  # once, from any thread. It never waits.
+
+
+class Peer(Protocol):
+    is_admitted: bool
+
+    def receive(self, frame: Frame) -> bool:
+        """Return whether the connection goes on."""
+
+
+class Listener:
+    def __init__(self, config: Config, port: int, greet: Callable[["Link"], Peer]) -> None:
+        self._limits, self._greet = config.limits, greet
+        self._socket = listen(config, port, "--fluss-port")
+        self._socket.settimeout(0.1)
+        self.port: int = self._socket.getsockname()[1]
+        self._links: dict[Link, threading.Thread] = {}
+        self._is_stopping = False
+        self._accepting = threading.Thread(target=self._accept, name="forebay-fluss", daemon=True)
+        self._accepting.start()
+
+    def _accept(self) -> None:
+        while not self._is_stopping:
+            try:
+                connection, _ = self._socket.accept()
+            except TimeoutError:
+                continue
+            except OSError:  # as when the process has no file to spare
+                time.sleep(0.1)
+                continue
+            if len(self._links) >= self._limits.connections:
+                _logger.warning("a Fluss client was turned away. Raise --max-connections.")
+                connection.close()
+                continue
+            link = Link(connection, self._limits.request_bytes)
+            self._links[link] = threading.Thread(target=self._serve, args=[link], daemon=True)
+            self._links[link].start()
+
+    def _serve(self, link: "Link") -> None:
+        try:
+            link.serve(self._greet)
+        finally:
+            del self._links[link]
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._accepting.join()
+        self._socket.close()
+        links = self._links.copy()
+        for link in links:
+            link.shut(socket.SHUT_RD)
+        for thread in links.values():
+            thread.join()
+
+
+class Link:
+    def __init__(self, connection: socket.socket, frame_bytes: int) -> None:
+        self._socket, self._frame_bytes = connection, frame_bytes
+        self._replies: SimpleQueue[tuple[bytes, bytes] | None] = SimpleQueue()
+        self._room = threading.Condition()
+        self._open_requests = self._open_bytes = 0
+        self._deadline: float | None = time.monotonic() + STALL_SECONDS
+        self.is_closing = False
+
+    @property
+    def local_address(self) -> tuple[str, int]:
+        host, port, *_ = self._socket.getsockname()
+        return host.removeprefix("::ffff:"), port
+
+    def serve(self, greet: Callable[["Link"], Peer]) -> None:
+        sending = threading.Thread(target=self._send, daemon=True)
+        sending.start()
+        try:
+            with suppress(OSError, EOFError):
+                self._socket.settimeout(STALL_SECONDS)
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                peer = greet(self)
+                while peer.receive(self._next_frame(peer.is_admitted)):
+                    with self._room:
+                        self._room.wait_for(self._has_room)
+            self.is_closing = True
+            with self._room:
+                self._room.wait_for(lambda: not self._open_requests)
+        finally:
+            self._replies.put(None)
+            sending.join()
+            self._socket.close()
+
+    def _has_room(self) -> bool:
+        return self._open_requests < _OPEN_REQUESTS and self._open_bytes < _OPEN_BYTES
+
+    def _next_frame(self, is_admitted: bool) -> Frame:
+        self._deadline = None if is_admitted else self._deadline
+        size, key, version, number = _REQUEST.unpack(self._read(_REQUEST.size, is_admitted))
+        size -= _REQUEST.size - 4
+        if not 0 <= size <= (self._frame_bytes if is_admitted else _GREETING_BYTES):
+            if is_admitted and size > 0:
+                self._turn_down(number, size)
+            raise EOFError
+        body = self._read(size, may_idle=False)
+        return Frame(key, version, body, self._opened(number, size))
+
+    def _turn_down(self, number: int, size: int) -> None:
+        """Closing on unread bytes would lose the reply, and the client would only try again."""
+        advice = "Send less at once, or raise --max-request-mb."
+        self._opened(number, 0)(InvalidError(f"the request has {size:,} bytes. {advice}"))
+        self._socket.settimeout(1)
+        while size > 0:
+            size -= len(self._read(min(size, MIB), may_idle=False))
+
+    def _read(self, size: int, may_idle: bool) -> memoryview:
+        data, filled = np.empty(size, np.uint8).data, 0  # takes memory only as the bytes come
+        while filled < size:
+            try:
+                count = self._socket.recv_into(data[filled:])
+            except TimeoutError:
+                if may_idle and not filled:
+                    continue
+                raise
+            if not count or (self._deadline and time.monotonic() > self._deadline):
+                raise EOFError
+            filled += count
+        return data
+
+    def _opened(self, number: int, size: int) -> Callable[[Message | Error], None]:
+        def answer(reply: Message | Error) -> None:
+            if failed := isinstance(reply, Error):
+                error, reply = reply, messages.Failure()
+                tell(error, reply)
+            body = reply.SerializeToString()
+            self._count(0, len(body) - size)
+            self._replies.put((_REPLY.pack(len(body) + _REPLY.size - 4, failed, number), body))
+
+        self._count(1, size)
+        return answer
+
+    def _count(self, requests: int, size: int) -> None:
+        with self._room:
+            self._open_requests += requests
+            self._open_bytes += size
+            self._room.notify()
+
+    def _send(self) -> None:
+        while reply := self._replies.get():
+            header, body = reply
+            try:
+                for piece in [header + body] if len(body) < MIB else reply:
+                    rest = memoryview(piece)
+                    while rest:
+                        rest = rest[self._socket.send(rest) :]
+            except OSError:
+                self.shut(socket.SHUT_RDWR)
+            self._count(-1, -len(body))
+
+    def shut(self, how: int) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(how)

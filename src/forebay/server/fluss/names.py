@@ -1,0 +1,86 @@
+"""Names and ids of tables and partitions, as Fluss has them.
+
+A partition's id must be unique among all tables, so it carries its table's id in the high half.
+Its name is its values joined by `$`, each in letters, digits, `_` and `-`.
+"""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from forebay.catalog.definition import Definition
+from forebay.catalog.types import FLOATS, TIMESTAMPS, Field
+from forebay.server.fluss.errors import Code, RefusedError
+from forebay.table.ledger import Partition
+
+_LEGAL = re.compile(r"[A-Za-z0-9_-]{1,200}")
+_RULE = "Fluss takes only 1 to 200 ASCII letters, digits, '_' and '-'"
+_TIME = r"(\d\d)-(\d\d)-(\d\d)_(\d*)"
+_NOT_FINITE = {"nan": "NaN", "inf": "Inf", "-inf": "-Inf"}
+
+
+def check_name(name: str, code: Code) -> None:
+    if not _LEGAL.fullmatch(name):
+        raise RefusedError(code, f"{name!r} cannot be used through this port: {_RULE}.")
+
+
+def partition_id(table: Definition, own: int) -> int:
+    return table.id << 32 | own
+
+
+def split_id(partition: int) -> tuple[int, int]:
+    """The table's id, and the partition's own."""
+    return divmod(partition, 1 << 32)
+
+
+def spelled(table: Definition, partition: Partition) -> dict[str, str]:
+    """Each partition column's value. It may be one that Fluss does not take."""
+    pairs = zip(table.partition_key, partition, strict=True)
+    return {name: _to_fluss(table.column(name), value) for name, value in pairs}
+
+
+def checked(table: Definition, values: Mapping[str, str]) -> Mapping[str, str]:
+    for name, value in values.items():
+        if not _LEGAL.fullmatch(value):
+            raise RefusedError(
+                Code.INVALID_PARTITION,
+                f"partition {name}={value!r} of '{table}' cannot be used through this port: "
+                f"{_RULE}. Use another value, or another kind of client.",
+            )
+    return values
+
+
+def name_of(table: Definition, partition: Partition) -> str:
+    return "$".join(checked(table, spelled(table, partition)).values())
+
+
+def from_fluss(column: Field, value: str) -> str:
+    """Text that the column's type can be cast from."""
+    root = column.type.root
+    if root in FLOATS:
+        return value.replace("_", ".")
+    if root == "TIME":
+        return re.sub(f"^{_TIME}$", r"\1:\2:\3.\4", value).removesuffix(".")
+    if root in TIMESTAMPS:
+        return re.sub(f"-{_TIME}$", r" \1:\2:\3.\4", value).removesuffix(".")
+    return value
+
+
+def _to_fluss(column: Field, value: str) -> str:
+    root = column.type.root
+    if root in FLOATS:
+        return _NOT_FINITE.get(value) or _as_in_java(value, root).replace(".", "_")
+    if root != "TIME" and root not in TIMESTAMPS:
+        return value
+    whole, _, fraction = value.removesuffix("Z").partition(".")
+    fraction = f"{fraction:0<3.3}" if root == "TIME" else fraction.rstrip("0")
+    return f"{re.sub('[ :]', '-', whole)}_{fraction}"
+
+
+def _as_in_java(text: str, root: str) -> str:
+    number = np.float32(text) if root == "FLOAT" else np.float64(text)
+    if not number or 1e-3 <= abs(number) < 1e7:
+        return np.format_float_positional(number, trim="0")
+    digits, _, exponent = np.format_float_scientific(number, trim="0").partition("e")
+    return f"{digits}E{int(exponent)}"

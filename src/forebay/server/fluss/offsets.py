@@ -1,0 +1,48 @@
+"""Where a bucket's log begins and ends."""
+
+from forebay.read import Pinned
+from forebay.server.fluss.buckets import bucket_of
+from forebay.server.fluss.client import Client
+from forebay.server.fluss.errors import Code, RefusedError, told_in
+from forebay.server.fluss.log_index import Bucket
+from forebay.server.fluss.protocol import Message
+
+_EARLIEST, _LATEST, _BY_TIME = range(3)
+
+
+def earliest(client: Client, pinned: Pinned, bucket: Bucket) -> int:
+    """The first offset within the log's TTL, or that the lake lacks.
+
+    Earlier ones can be fetched for as long as the files have them.
+    """
+    index, ledger = client.shared.index(pinned.table), pinned.view.ledger
+    first = index.first_since(ledger, bucket, pinned.table.log_cutoff())
+    if first and pinned.definition.storage.lake_enabled:
+        offsets = pinned.snapshot.progress.offsets if pinned.snapshot else ()
+        tiered = next((offset for *held, offset in offsets if tuple(held) == bucket), 0)
+        if tiered < first:
+            return max(tiered, index.first_since(ledger, bucket, 0))
+    return first
+
+
+def list_offsets(client: Client, request: Message, reply: Message) -> None:
+    pinned = client.table_by_id(request.table, Code.UNKNOWN_TABLE_OR_BUCKET).pin()
+    for number in request.buckets:
+        with told_in(outcome := reply.buckets.add(bucket=number)):
+            bucket = bucket_of(pinned.view, request, number)
+            outcome.offset = _offset(client, pinned, bucket, request)
+
+
+def _offset(client: Client, pinned: Pinned, bucket: Bucket, request: Message) -> int:
+    ledger = pinned.view.ledger
+    if request.kind == _EARLIEST:
+        return earliest(client, pinned, bucket)
+    if request.kind == _LATEST:
+        return ledger.end_offset(*bucket)
+    if request.kind != _BY_TIME:
+        raise RefusedError(Code.UNKNOWN, f"forebay has no kind of offset {request.kind}.")
+    if request.time > max(pinned.now, ledger.time):
+        reason = f"the time {request.time} lies in the future. It is now {pinned.now}."
+        raise RefusedError(Code.INVALID_TIMESTAMP, reason)
+    since = client.shared.index(pinned.table).first_since(ledger, bucket, request.time)
+    return max(since, earliest(client, pinned, bucket))

@@ -1,0 +1,91 @@
+"""The calls on partitions."""
+
+from forebay.catalog.definition import Definition
+from forebay.catalog.types import BINARIES
+from forebay.catalog.values import from_text, one_nan, to_text
+from forebay.errors import InvalidError, NotFoundError
+from forebay.server.fluss import names
+from forebay.server.fluss.client import Client
+from forebay.server.fluss.errors import Code, RefusedError, refused_as
+from forebay.server.fluss.protocol import Message
+from forebay.table import View
+from forebay.table.ledger import Partition
+from forebay.warehouse.partitions import drop_partitions
+
+
+def create_partition(client: Client, request: Message, reply: Message) -> None:
+    opened = client.table(request.path)
+    table = opened.definition
+    partition = _whole(table, _spec(table, request.spec))
+    with refused_as(Code.INVALID_PARTITION), opened.writer.transaction() as transaction:
+        if partition not in transaction.view.ledger.partition_ids:
+            transaction.create_partitions([partition])
+        elif not request.quiet:
+            name = names.name_of(table, partition)
+            raise RefusedError(Code.PARTITION_ALREADY_EXIST, f"partition {name} already exists.")
+
+
+def drop_partition(client: Client, request: Message, reply: Message) -> None:
+    opened = client.table(request.path)
+    table = opened.definition
+    texts = zip(table.partition_key, _whole(table, _spec(table, request.spec)), strict=True)
+    values = {
+        name: bytes.fromhex(text) if table.column(name).type.root in BINARIES else text
+        for name, text in texts
+    }
+    with refused_as(Code.PARTITION_NOT_EXIST, NotFoundError):
+        drop_partitions(opened, values, "UTC", request.quiet)
+
+
+def list_partitions(client: Client, request: Message, reply: Message) -> None:
+    opened = client.table(request.path)
+    table = opened.definition
+    wanted = _spec(table, request.spec).items()
+    for own, partition in opened.hot.pin().ledger.partitions.items():
+        if wanted <= (values := names.spelled(table, partition)).items():
+            info = reply.partitions.add(
+                partition=names.partition_id(table, own), buckets=table.storage.buckets
+            )
+            for key, value in names.checked(table, values).items():
+                info.spec.pairs.add(key=key, value=value)
+
+
+def named(view: View, name: str) -> int:
+    """The own id of the partition that has a name."""
+    table, values = view.plan.table, name.split("$")
+    _check_partitioned(table)
+    if len(values) == len(table.partition_key):
+        partition = _whole(table, dict(zip(table.partition_key, values, strict=True)))
+        if own := view.ledger.partition_ids.get(partition):
+            return own
+    raise RefusedError(Code.PARTITION_NOT_EXIST, f"table '{table}' has no partition {name}.")
+
+
+def _check_partitioned(table: Definition) -> None:
+    if not table.partition_key:
+        raise RefusedError(Code.TABLE_NOT_PARTITIONED, f"table '{table}' is not partitioned.")
+
+
+def _spec(table: Definition, spec: Message) -> dict[str, str]:
+    _check_partitioned(table)
+    with refused_as(Code.INVALID_PARTITION):
+        keys = table.resolve((pair.key for pair in spec.pairs), "the partition")
+        for key in set(keys) - set(table.partition_key):
+            raise InvalidError(f"'{key}' is not a partition column of '{table}'.")
+    return {key: pair.value for key, pair in zip(keys, spec.pairs, strict=True)}
+
+
+def _whole(table: Definition, spec: dict[str, str]) -> Partition:
+    with refused_as(Code.INVALID_PARTITION):
+        if len(spec) < len(table.partition_key):
+            raise InvalidError(f"a partition needs a value for {', '.join(table.partition_key)}.")
+        names.checked(table, spec)
+        return tuple(_stored(table, name, spec[name]) for name in table.partition_key)
+
+
+def _stored(table: Definition, name: str, value: str) -> str:
+    column = table.column(name)
+    try:
+        return str(to_text(one_nan(from_text([names.from_fluss(column, value)], column)))[0])
+    except ValueError:
+        raise InvalidError(f"'{value}' is not a value of {column.type}, in hexadecimal.") from None

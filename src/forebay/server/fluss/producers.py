@@ -1,0 +1,49 @@
+"""The offsets from which a Flink job undoes its writes if it fails before its first checkpoint."""
+
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+from forebay.fs import Environment
+from forebay.fs.formats import decode_document, disk_errors, encode_document
+
+_KIND = "producers"
+
+
+class Registration(NamedTuple):
+    expires: int
+    offsets: list[tuple[int, int | None, int, int]]  # table, partition, bucket, offset
+
+
+class Producers:
+    def __init__(self, env: Environment, folder: Path) -> None:
+        self._env, self._path, self._lock = env, folder / _KIND, threading.Lock()
+
+    def get(self, producer: str) -> Registration | None:
+        with self._lock:
+            return self._load().get(producer)
+
+    def register(self, producer: str, registration: Registration) -> bool:
+        """The first one stands. Return whether this is it."""
+        with self._lock:
+            known = self._load()
+            self._save({producer: registration} | known)  # an earlier save may not be durable
+            return producer not in known
+
+    def remove(self, producer: str) -> None:
+        with self._lock:
+            self._save({name: each for name, each in self._load().items() if name != producer})
+
+    def _load(self) -> dict[str, Registration]:
+        with disk_errors("read the producer offsets"):
+            try:
+                data = self._env.files.read(self._path)
+            except FileNotFoundError:
+                return {}
+        stored, now = decode_document(_KIND, data, self._path).items(), self._env.now()
+        return {name: Registration(*each) for name, each in stored if each[0] > now}
+
+    def _save(self, known: dict[str, Registration]) -> None:
+        with disk_errors("save the producer offsets"):
+            self._env.files.make_folders(self._path.parent)
+            self._env.files.put(self._path, [encode_document(_KIND, known)])

@@ -226,6 +226,13 @@ def test_a_log_batch_that_cannot_be_taken_says_why():
             formats.decode_log_batch(EVENTS, data)
 
 
+def test_nulls_for_a_newer_column_count_towards_the_size_limit():
+    old, rows = table("b BOOLEAN"), pa.record_batch({"b": [True] * 5000})
+    new = replace(old, columns=table("b BOOLEAN; wide BINARY(65536)").columns).checked()
+    with pytest.raises(forebay.Error, match="256 MiB"):
+        formats.decode_log_batch(new, formats.encode_log_batch(old, rows, 0, 0))
+
+
 def create(data):
     created = formats.decode_descriptor("default", "t", data).checked()
     compile_plan(created)
@@ -325,8 +332,14 @@ def test_a_descriptor_is_complete():
 def test_a_descriptor_makes_the_same_table_again(original):
     again = create(formats.encode_descriptor(original, {}))
     assert replace(again, options=original.options) == original
-    assert again.storage == original.storage
+    assert again.storage == replace(original.storage, system_columns=again.can_have_system_columns)
     assert original.options.items() <= again.options.items()
+
+
+def test_the_owner_that_spark_adds_is_no_option():
+    descriptor = json.loads(formats.encode_descriptor(USERS, {}))
+    descriptor["custom_properties"] = {"owner": "ann"}
+    assert "owner" not in create(json.dumps(descriptor).encode()).options
 
 
 def properties(described, lake_catalog=None):

@@ -60,6 +60,14 @@ def columns_of(table: Definition, schema_id: int) -> tuple[Field, ...]:
     return table.columns[: table.widths[schema_id - 1]]
 
 
+def widened(table: Definition, rows: pa.RecordBatch) -> pa.RecordBatch:
+    """A client's rows in the newest schema. Even a NULL takes its column's full width."""
+    added = table.columns[rows.num_columns :]
+    if len(rows) * sum(pa.nulls(1, each.type.arrow).nbytes for each in added) > MAX_DECODED_BYTES:
+        raise TooLarge
+    return select(rows, table.columns)
+
+
 def select(rows: pa.RecordBatch, columns: Sequence[Field]) -> pa.RecordBatch:
     """These columns, with NULLs for those that were added after the rows were written."""
     names, present = [column.name for column in columns], rows.schema.names

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from forebay.catalog.definition import Definition
-from forebay.catalog.options import Options, check_names
+from forebay.catalog.options import SYSTEM_COLUMNS, Options, check_names
 from forebay.catalog.types import Field
 from forebay.errors import collected_warnings
 from forebay.merge import Plan, compile_plan
@@ -23,6 +24,8 @@ from forebay.server.fluss.formats.types import (
 
 # Connectors keep their own options, computed columns and watermarks in the table, and act on them.
 _CONNECTORS = ("client.", "lookup.", "scan.", "schema.", "sink.")
+# Spark and Flink put these among a table's options, though they ask for nothing.
+_LABELS = ("connector", "owner", "provider")
 # The only formats that are served. SQL lets a table name others, to no effect.
 _FORMATS = {
     "table.log.format": "arrow",
@@ -38,7 +41,8 @@ def decode_descriptor(database: str, name: str, data: bytes) -> Definition:
         node = json.loads(data)
         schema = member(node, "schema", dict)
         columns = member(schema, "columns", list)
-        options = _texts(node, "custom_properties") | _texts(node, "properties")
+        given = _texts(node, "custom_properties") | _texts(node, "properties")
+        options = {key: value for key, value in given.items() if key not in _LABELS}
         for column in columns:
             options |= _aggregate_options(column)
         primary_key, partition_key = _names(schema, "primary_key"), _names(node, "partition_key")
@@ -52,7 +56,10 @@ def decode_descriptor(database: str, name: str, data: bytes) -> Definition:
             options["bucket.key"] = ",".join(bucket_key)
         check_options(options)
         fields, comment = tuple(map(_column, columns)), member(node, "comment", str, "") or None
-    return Definition(database, name, fields, primary_key, partition_key, options, comment)
+    table = Definition(database, name, fields, primary_key, partition_key, options, comment)
+    # Clients do not tell their version, and 0.9 needs these columns where 1.0 ignores them.
+    defaults = {SYSTEM_COLUMNS: "true"} if table.can_have_system_columns else {}
+    return replace(table, options=defaults | options)
 
 
 def check_options(options: Mapping[str, str]) -> None:

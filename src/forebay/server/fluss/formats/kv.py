@@ -21,6 +21,7 @@ from forebay.server.fluss.formats.batch import (
     columns_of,
     decoding,
     select,
+    widened,
 )
 from forebay.server.fluss.formats.engines import check_write
 from forebay.server.fluss.formats.keys import keys_at
@@ -54,6 +55,7 @@ def decode_kv_batch(
         schema = table.schema if schema_id == table.schema_id else arrow_schema(written)
         rows = unpack(records, row_spans, schema, Encoding.COMPACTED_ROW, MAX_DECODED_BYTES)
         rows.validate(full=True)
+        rows = widened(table, rows)
         deletes = row_spans[:, 0] == row_spans[:, 1]
         if has_deletes := bool(deletes.any()):
             keys = keys_at(table, records, key_spans, partition)

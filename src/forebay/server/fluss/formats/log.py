@@ -18,6 +18,7 @@ from forebay.server.fluss.formats.batch import (
     columns_of,
     decoding,
     select,
+    widened,
 )
 
 _FRONT = struct.Struct("<qibq")  # base offset, size of what follows it, magic, commit time
@@ -46,7 +47,7 @@ def decode_log_batch(table: Definition, data: Received) -> Batch:
                 raise ValueError("it holds an update or a delete, and a log only takes appends")
             at += count
         rows = read_message(data[at:], columns_of(table, schema_id), count)
-    return Batch(writer, sequence, select(rows, table.columns))
+        return Batch(writer, sequence, widened(table, rows))
 
 
 def encode_log_batch(

@@ -39,5 +39,5 @@ def test_they_stay_last_with_their_ids_and_forebay_shows_none(tmp_path, key):
     ids=["a partition that is no text", "iceberg"],
 )
 def test_they_are_refused_where_fluss_would_not_read_them_rightly(tmp_path, rest):
-    with forebay.connect(tmp_path) as db, pytest.raises(forebay.InvalidError, match="Fluss 0.9"):
+    with forebay.connect(tmp_path) as db, pytest.raises(forebay.InvalidError, match="partition"):
         db.sql(f"CREATE TABLE t (p INT, k INT) {rest}")

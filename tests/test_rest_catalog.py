@@ -1,6 +1,7 @@
 """The Iceberg REST catalog, as pyiceberg sees it through the HTTP port."""
 
 import random
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -181,6 +182,24 @@ def test_nanoseconds_are_refused_by_name(db, client):
     create(db, shape="(id INT, seen ARRAY<TIMESTAMP(9)>)")
     with pytest.raises(exceptions.BadRequestError, match=r"microsecond: column 'seen'"):
         client.load_table("default.t")
+
+
+def test_a_missing_extra_is_named(db, catalog, monkeypatch):
+    create(db)
+    monkeypatch.setitem(sys.modules, "forebay.server.iceberg.plan", None)
+    status, body = ask(catalog)
+    assert status == 400 and "forebay[iceberg]" in body["error"]["message"]
+
+
+def test_a_load_fails_while_the_lake_takes_no_file_and_then_recovers(db, catalog):
+    create(db)
+    db.sql("INSERT INTO t VALUES (1, 1)")
+    obstacle = Path(db.table("t").lake_location, "_served")
+    obstacle.touch()
+    status, body = ask(catalog)
+    assert status == 503 and "cannot use the lake" in body["error"]["message"]
+    obstacle.unlink()
+    assert rows(load(catalog)) == [(1, 1)]
 
 
 def test_only_lake_tables_are_listed(db, client):

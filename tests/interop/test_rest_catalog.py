@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial, reduce
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pyarrow as pa
 import pytest
@@ -228,6 +229,16 @@ def test_a_filter_on_each_type_gets_the_matching_rows(built, scan, engine, lake_
     for where, rows in filters(table, is_telling):
         found = scan("local", table.location, table.schema, where)
         assert bag(found) == as_read_by(engine, rows, table.schema), where
+
+
+def test_a_load_hands_out_no_credential(servers, built):
+    namespace = built("s3", "paimon, awkward partitions").location
+    url = f"{servers['s3'].uri}/v1/namespaces/{namespace}/tables/t"
+    headers = {"Authorization": f"Bearer {READ_TOKEN}"}
+    headers["X-Iceberg-Access-Delegation"] = "vended-credentials"
+    with urlopen(Request(url, headers=headers)) as response:
+        text = response.read().decode()
+    assert "s3://" in text and seaweed.KEY not in text and seaweed.SECRET not in text
 
 
 def test_trino_lists_and_counts_but_cannot_drop_or_travel(servers, in_trino):

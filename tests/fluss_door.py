@@ -4,7 +4,7 @@ import asyncio
 import socket
 import struct
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial, wraps
 
 import fluss
@@ -69,8 +69,10 @@ class Bare(socket.socket):
             self.call("ApiVersions")
 
     def ask(self, name, /, **fields):
-        request = getattr(messages, f"{name}Request")(**fields)
-        self.sendall(frame(KEYS[name], request.SerializeToString(), len(self._names)))
+        self.send_body(name, getattr(messages, f"{name}Request")(**fields).SerializeToString())
+
+    def send_body(self, name, body):
+        self.sendall(frame(KEYS[name], body, len(self._names)))
         self._names.append(name)
 
     def answer(self):
@@ -84,13 +86,17 @@ class Bare(socket.socket):
         self.ask(name, **fields)
         return self.answer()
 
+    def half_close(self):
+        with suppress(OSError):  # the server was first
+            self.shutdown(socket.SHUT_WR)
+
     def is_closed(self):
         """Waits for the end, past any reply."""
         try:
             while self.recv(1 << 16):
                 pass
-        except ConnectionError:
-            pass
+        except OSError as error:
+            return isinstance(error, ConnectionError)
         return True
 
     def _read(self, size):

@@ -7,7 +7,6 @@ import fluss
 import pyarrow as pa
 import pytest
 from fluss import ErrorCode, OffsetSpec, TableBucket, TablePath
-
 from fluss_door import in_loop, listening, polled, pyfluss
 from support import connect
 

@@ -1,7 +1,7 @@
 """Reads a log, from any process."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,14 +42,11 @@ class LogReader:
 
     def seek(self, time: int) -> int:
         """A position before which every commit is older than `time`."""
-        first, *later = self.segments()
-        for base in reversed(later):
-            try:
-                if self.time_before(base) < time:
-                    return base
-            except FileNotFoundError:  # trimmed just now
-                return self.segments()[0]
-        return first
+        bases = self.segments()
+        try:
+            return bases[bisect_left(bases, time, lo=1, key=self.time_before) - 1]
+        except FileNotFoundError:  # trimmed just now
+            return self.seek(time) if self.segments() != bases else bases[0]
 
     def records(self, start: int, end: int) -> Iterator[Record]:
         """The records between two commit boundaries, of which `end` is durable."""

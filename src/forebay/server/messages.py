@@ -10,12 +10,19 @@ from types import SimpleNamespace
 from typing import Any
 
 from google.protobuf import descriptor_pool, message_factory
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from google.protobuf.descriptor_pb2 import (
+    EDITION_2023,
+    FeatureSet,
+    FieldDescriptorProto,
+    FileDescriptorProto,
+)
 
 
 def define(package: str, messages: Mapping[str, str]) -> Any:
     """Returns an object with one class for each message."""
-    file = FileDescriptorProto(name=package, package=package)
+    file = FileDescriptorProto(name=package, package=package, syntax="editions")
+    file.edition = EDITION_2023  # under which a string that is not UTF-8 fails to parse
+    file.options.features.repeated_field_encoding = FeatureSet.EXPANDED
     for name, fields in messages.items():
         described = [_field(*text.split()) for text in fields.split(",") if text.strip()]
         file.message_type.add(name=name, field=described)
@@ -32,5 +39,5 @@ def _field(number: str, name: str, spelled: str) -> FieldDescriptorProto:
     else:
         field.type, field.type_name = field.TYPE_MESSAGE, kind
     if packing:
-        field.options.packed = True
+        field.options.features.repeated_field_encoding = FeatureSet.PACKED
     return field

@@ -5,8 +5,8 @@ group is taken back, and the members are tried one at a time.
 """
 
 import threading
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,11 +23,13 @@ from forebay.server.fluss.buckets import no_partition
 from forebay.server.fluss.errors import Code, RefusedError, refused_as
 from forebay.server.fluss.log_index import Bucket
 from forebay.server.fluss.sequences import Sequences
-from forebay.server.service import Service
+from forebay.server.service import MIB, Service
 from forebay.sql.caller import Caller
 from forebay.table.inputs import admitted, counted_from
 from forebay.table.slices import slices
 from forebay.table.transaction import Transaction
+
+_WAITING_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -39,25 +41,44 @@ class Batch:
     overwrites: bool
     done: Callable[[int | Error], None]  # gets a log table's first offset, or a key table's end
 
+    @property
+    def size(self) -> int:
+        return int(self.rows.get_total_buffer_size())
+
 
 class Committer:
     def __init__(self, service: Service) -> None:
-        self._service, self._lock = service, threading.Lock()
+        self._service, self._changed = service, threading.Condition()
         self._queues: dict[int, deque[Batch]] = {}  # each has a thread while it exists
+        self._waiting: Counter[int] = Counter()  # their bytes
 
-    def submit(self, table: int, batches: list[Batch]) -> None:
-        with self._lock:
+    def submit(self, table: int, batches: Iterable[Batch]) -> None:
+        """Takes them as there is room, since a decoded batch may be far larger than its frame."""
+        held, size = [], 0
+        for batch in batches:
+            held.append(batch)
+            if (size := size + batch.size) > _WAITING_BYTES:
+                self._enqueue(table, held, size)
+                held, size = [], 0
+        self._enqueue(table, held, size)
+
+    def _enqueue(self, table: int, batches: list[Batch], size: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting[table] <= _WAITING_BYTES)
             if table not in self._queues:
                 threading.Thread(target=self._drain, args=[table], daemon=True).start()
             self._queues.setdefault(table, deque()).extend(batches)
+            self._waiting[table] += size
 
     def _drain(self, table: int) -> None:
         while True:
-            with self._lock:
+            with self._changed:
                 if not self._queues[table]:
-                    del self._queues[table]
+                    del self._queues[table], self._waiting[table]
                     return
                 group = _take(self._queues[table], self._service.warehouse.env.settings)
+                self._waiting[table] -= sum(batch.size for batch in group)
+                self._changed.notify_all()
             self._settle(table, group)
 
     def _settle(self, table: int, group: list[Batch]) -> None:
@@ -87,7 +108,7 @@ def _take(queue: deque[Batch], settings: Settings) -> list[Batch]:
     rows = size = 0
     while queue:
         rows += queue[0].rows.num_rows
-        size += queue[0].rows.get_total_buffer_size()
+        size += queue[0].size
         is_full = rows > settings.slice_rows or size > settings.slice_bytes
         if group and (is_full or not _are_alike(queue[0], group[0])):
             break

@@ -20,7 +20,7 @@ def catalog_properties(root: LakeRoot, table: Definition) -> dict[str, str]:
     if not table.storage.lake_enabled:
         return {}
     kind, stored = table.storage.lake_format, remembered(root.options)
-    found = {key: stored[key] for key in ("s3.endpoint", "s3.region") if key in stored}
+    found = {key: value for key, value in stored.items() if key in ("s3.endpoint", "s3.region")}
     found["warehouse"] = root.store(kind).location
     has_paths = "s3.endpoint" in stored and stored.get("s3.force-virtual-addressing") != "true"
     if kind == "paimon":
@@ -67,11 +67,17 @@ def _wanted(opened: OpenTable, request: Message) -> Snapshot | None:
         if request.HasField("snapshot"):
             return next((s for s in opened.lake.snapshots() if s.id == request.snapshot), None)
         snapshot = opened.lake.latest()
-    # A connector takes every partition that the lake has, so a dropped one must leave it first.
-    # And a lake that was turned off for a while may lie before all that the log still has.
-    ledger = opened.hot.pin().ledger
-    held = {own for own, _, _ in snapshot.progress.offsets} if snapshot else set()
-    has_dropped = any(not ledger.holds(own) and own not in ledger.expired for own in held)
-    if has_dropped or not opened.hot.log.holds(snapshot.progress.position if snapshot else 0):
+    if _would_mislead(opened, snapshot):
         return opened.keeper.tier() or opened.pin().snapshot
     return snapshot
+
+
+def _would_mislead(opened: OpenTable, snapshot: Snapshot | None) -> bool:
+    """Whether this snapshot and the log after it are not the table, as a connector reads them."""
+    if snapshot is None:  # it then starts at the earliest offsets, which tiering would move
+        since = opened.keeper.untiered_since()
+        return since is not None and since < opened.log_cutoff()
+    ledger = opened.hot.pin().ledger
+    held = {own for own, _, _ in snapshot.progress.offsets}
+    has_dropped = any(not ledger.holds(own) and own not in ledger.expired for own in held)
+    return has_dropped or not opened.hot.log.holds(snapshot.progress.position)

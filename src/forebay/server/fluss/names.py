@@ -80,7 +80,7 @@ def _to_fluss(column: Field, value: str) -> str:
 
 def _as_in_java(text: str, root: str) -> str:
     number = np.float32(text) if root == "FLOAT" else np.float64(text)
-    if not number or 1e-3 <= abs(number) < 1e7:
+    if not number or 1e-3 <= abs(float(text)) < 1e7:
         return np.format_float_positional(number, trim="0")
     digits, _, exponent = np.format_float_scientific(number, trim="0").partition("e")
     return f"{digits}E{int(exponent)}"

@@ -1,7 +1,7 @@
 """The calls that write. Each bucket's batch is decoded here, and answered for once durable."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from forebay.errors import Error, InvalidError
@@ -31,7 +31,8 @@ def produce_log(client: Client, request: Message, reply: Message, send: Callable
     def decode(data: bytes, _: Partition) -> formats.Batch:
         return formats.decode_log_batch(table, data)
 
-    _submit(client, view, request, _Answer(reply, send), decode, overwrites=False)
+    batches = _decoded(view, request, _Answer(request, reply, send), decode)
+    client.shared.committer.submit(table.id, batches)
 
 
 def put_kv(client: Client, request: Message, reply: Message, send: Callable[[], None]) -> None:
@@ -44,51 +45,43 @@ def put_kv(client: Client, request: Message, reply: Message, send: Callable[[], 
         reason = f"a partial update of '{table}' must include its primary key."
         raise RefusedError(Code.INVALID_TARGET_COLUMN, reason)
     decode = partial(formats.decode_kv_batch, table, target_columns=columns)
-    _submit(client, view, request, _Answer(reply, send), decode, request.mode == _OVERWRITE)
+    answer, overwrites = _Answer(request, reply, send), request.mode == _OVERWRITE
+    client.shared.committer.submit(table.id, _decoded(view, request, answer, decode, overwrites))
 
 
 class _Answer:
-    """Sends the reply once all that was expected has come."""
+    """Sends the reply once each bucket has its outcome."""
 
-    def __init__(self, reply: Message, send: Callable[[], None]) -> None:
-        self._reply, self._send, self._lock = reply, send, threading.Lock()
-        self._missing = 1
+    def __init__(self, request: Message, reply: Message, send: Callable[[], None]) -> None:
+        self.outcomes = [outcome_for(wanted, reply.buckets) for wanted in request.buckets]
+        self._send, self._lock, self._missing = send, threading.Lock(), len(self.outcomes)
+        if not self._missing:
+            send()
 
-    def expect(self, wanted: Message) -> Callable[[int | Error], None]:
-        self._missing += 1
-        return partial(self._fill, outcome_for(wanted, self._reply.buckets))
-
-    def _fill(self, outcome: Message, result: int | Error) -> None:
-        if isinstance(result, Error):
-            tell(result, outcome)
-        else:
-            outcome.offset = result
-        self.count_down()
-
-    def count_down(self) -> None:
+    def fill(self, outcome: Message, result: int | Error) -> None:
         with self._lock:
+            if isinstance(result, Error):
+                tell(result, outcome)
+            else:
+                outcome.offset = result
             self._missing -= 1
             if not self._missing:
                 self._send()
 
 
-def _submit(
-    client: Client,
+def _decoded(
     view: View,
     request: Message,
     answer: _Answer,
     decode: Callable[[bytes, Partition], formats.Batch],
-    overwrites: bool,
-) -> None:
-    batches = []
-    for wanted in request.buckets:
-        done = answer.expect(wanted)
+    overwrites: bool = False,
+) -> Iterator[Batch]:
+    for wanted, outcome in zip(request.buckets, answer.outcomes, strict=True):
+        done = partial(answer.fill, outcome)
         try:
             bucket = bucket_of(view, wanted)
             sent = decode(wanted.records, view.ledger.partitions.get(bucket[0], ()))
         except Error as error:
             done(error)
         else:
-            batches.append(Batch(bucket, sent.writer, sent.sequence, sent.rows, overwrites, done))
-    client.shared.committer.submit(request.table, batches)
-    answer.count_down()
+            yield Batch(bucket, sent.writer, sent.sequence, sent.rows, overwrites, done)

@@ -26,6 +26,12 @@ def merged(events: pa.Table, values: str = AGGREGATED, key: str = "id") -> pa.Ta
     return rows.rename_columns(events.column_names).cast(events.schema)
 
 
+def latest(events: pa.Table) -> pa.Table:
+    """Each key's last event, in key order."""
+    places = pa.table({"id": events["id"], "place": np.arange(len(events))})
+    return events.take(merged(places, "max(place)")["place"])
+
+
 def check(result: pa.Table, expected: pa.Table, key: str = "id") -> None:
     """Requires every cell of `result`, whatever its row order, to be as `expected`."""
     if len(result) != len(expected):

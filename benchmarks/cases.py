@@ -9,20 +9,15 @@ import pyarrow.compute as pc
 from pyroaring import BitMap
 
 from benchmarks.answers import AGGREGATED, last
-from benchmarks.tables import AGGREGATION
-from benchmarks.workloads import SCHEMA, WORKLOADS, Workload
+from benchmarks.tables import AGGREGATION, PAIMON_AGGREGATION
+from benchmarks.workloads import SCHEMA, U, Workload
 
-HALF_U = WORKLOADS["U"].scaled(0.5)
+HALF_U = U.scaled(0.5)
 VALUES = SCHEMA.names[1:]
 WIDE_VALUES = [f"c{index}" for index in range(49)]
 BY_STAMP = "stamp, arrival"
 FROM_CRM = f"arrival // {HALF_U.rows_per_commit} % 2 = 0"
 PARTIAL_UPDATE = {"merge-engine": "partial-update"}
-PAIMON_AGGREGATION = {
-    "merge-engine": "aggregation",
-    "fields.amount.aggregate-function": "sum",
-    "fields.peak.aggregate-function": "max",
-}
 
 
 def unchanged(rows: pa.Table) -> pa.Table:

@@ -29,9 +29,7 @@ def sections(run: Run, names: Sequence[str]) -> Iterator[str]:
 
 def measure(case: Case, events: Path, expected: Path, folder: Path) -> float:
     batches = commits(load(events), case.workload.rows_per_commit)
-    create = partial(
-        Forebay, schema=batches[0].schema, key=case.key, options=case.options, sources=case.sources
-    )
+    create = partial(Forebay, key=case.key, options=case.options, sources=case.sources)
     timing, result = time_store(create, batches, folder)
     answers.check(case.decode(result), load(expected), case.key)
     return timing.write

@@ -54,7 +54,11 @@ def sections(run: Run, names: Sequence[str]) -> Iterator[str]:
             job = partial(measure_forebay, warehouse, _totals(rows), _totals(lake))
             jobs[f"forebay, {lake_format}"] = job
         os.sync()
-        yield _section(name, len(lake), len(hot), run.alternate(jobs))
+        timings = run.alternate(jobs)
+        if KEYS[name]:
+            repeated = {reader: [each.repeated for each in timings[reader]] for reader in timings}
+            run.ratios.record("read", repeated, "forebay, paimon", BASELINE)
+        yield _section(name, len(lake), len(hot), timings)
 
 
 def measure_parquet(file: Path, expected: Totals, _folder: Path) -> Milliseconds:

@@ -3,7 +3,7 @@
 import multiprocessing
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +12,10 @@ from typing import TypeVar
 import pyarrow as pa
 
 from benchmarks.answers import WrongAnswerError
+from benchmarks.targets import Ratios
 
 T = TypeVar("T")
+Job = Callable[[Path], T]
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,28 @@ class Run:
     rounds: int
     scale: float
     folder: Path
+    ratios: Ratios
 
-    def alternate(self, jobs: Mapping[str, Callable[[Path], T]]) -> dict[str, list[T]]:
-        """Calls every job once a round, with an empty folder, and returns their results."""
+    def alternate(
+        self,
+        jobs: Mapping[str, Job[T]],
+        resident: Collection[str] = (),
+        beaten: Callable[[dict[str, list[T]]], Collection[str]] = lambda _: (),
+    ) -> dict[str, list[T]]:
+        """Calls every job once a round, with an empty folder, and returns their results.
+
+        A `resident` job drives a warm JVM, and so stays in this process. `beaten` names, from the
+        results so far, the jobs that need no further round.
+        """
         results: dict[str, list[T]] = {name: [] for name in jobs}
+        out: Collection[str] = ()
         for number in range(1, self.rounds + 1):
-            for name, job in jobs.items():
+            for name in (name for name in jobs if name not in out):
                 print(f"round {number} of {self.rounds}: {name}", file=sys.stderr)
+                run = _in_this_process if name in resident else in_fresh_process
                 with tempfile.TemporaryDirectory(dir=self.folder) as folder:
-                    results[name].append(in_fresh_process(name, job, Path(folder)))
+                    results[name].append(run(name, jobs[name], Path(folder)))
+            out = beaten(results)
         return results
 
     def save(self, name: str, table: pa.Table) -> Path:
@@ -44,9 +59,13 @@ def load(path: Path) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
 
-def in_fresh_process(name: str, job: Callable[[Path], T], folder: Path) -> T:
+def in_fresh_process(name: str, job: Job[T], folder: Path) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        try:
-            return process.submit(job, folder).result()
-        except WrongAnswerError as error:
-            raise WrongAnswerError(f"{name} gave a wrong answer: {error}") from None
+        return process.submit(_in_this_process, name, job, folder).result()
+
+
+def _in_this_process(name: str, job: Job[T], folder: Path) -> T:
+    try:
+        return job(folder)
+    except WrongAnswerError as error:
+        raise WrongAnswerError(f"{name} gave a wrong answer: {error}") from None

@@ -39,8 +39,8 @@ def sections(run: Run, names: Sequence[str]) -> Iterator[str]:
         rows.append([f"{keys:,}", *figures, f"{peak / 1e6:,.0f}", *times])
     note = (
         f"Distinct keys in scattered order, {ROWS_PER_COMMIT:,} to a commit, loaded once and timed "
-        "until `close` returns. The query is `COUNT(*)` and `SUM` over all rows. Memory is the peak "
-        "of anonymous memory over both. Opening includes the first `get`."
+        "until `close` returns. The query is `COUNT(*)` and `SUM` over all rows. Memory is the "
+        "peak of anonymous memory over both. Opening includes the first `get`."
     )
     header = ["Keys", "Thousand rows/s", "Rate / smallest", "Query, s", "Memory, MB"]
     yield report.section("Scale", note, [*header, "Open, ms", "After a kill, ms"], rows)

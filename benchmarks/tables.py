@@ -9,6 +9,11 @@ AGGREGATION = {
     "fields.amount.agg": "sum",
     "fields.peak.agg": "max",
 }
+PAIMON_AGGREGATION = {
+    "merge-engine": "aggregation",
+    "fields.amount.aggregate-function": "sum",
+    "fields.peak.aggregate-function": "max",
+}
 SQL_TYPES = {
     pa.int32(): "INT",
     pa.int64(): "BIGINT",

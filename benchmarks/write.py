@@ -1,4 +1,4 @@
-"""Workloads U and S on forebay and its peers."""
+"""Workloads U and S on forebay and its embedded peers."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -12,11 +12,14 @@ import pyarrow as pa
 
 from benchmarks import answers, report
 from benchmarks.runner import Run, load
-from benchmarks.systems import SYSTEMS, Store, open_store
-from benchmarks.workloads import WORKLOADS, Workload, commits
+from benchmarks.systems import PEERS, SYSTEMS, Store, open_store
+from benchmarks.workloads import WORKLOADS, commits
 
-NAMES = list(SYSTEMS)
+NAMES = ["forebay", *PEERS, "append"]
 WARM_UP_ROWS = 100
+FAR_BEHIND = 1.5  # times the fastest peer's time
+
+Create = Callable[[Path, pa.Schema], Store]
 
 
 class Timing(NamedTuple):
@@ -25,12 +28,24 @@ class Timing(NamedTuple):
 
 
 def sections(run: Run, names: Sequence[str]) -> Iterator[str]:
-    for title, full_size in WORKLOADS.items():
-        workload = full_size.scaled(run.scale)
-        events = workload.events()
-        files = run.save("events", events), run.save("expected", answers.merged(events))
-        jobs = {name: partial(measure, name, workload.rows_per_commit, *files) for name in names}
-        yield _section(title, workload, run.alternate(jobs))
+    for title in ("U", "S"):
+        yield section(run, names, title)
+
+
+def section(run: Run, names: Sequence[str], title: str) -> str:
+    workload = WORKLOADS[title].scaled(run.scale)
+    events = workload.events()
+    files = run.save("events", events), run.save("expected", answers.merged(events))
+    jobs = {name: partial(measure, name, workload.rows_per_commit, *files) for name in names}
+    timings = run.alternate(jobs, beaten=_far_behind)
+    seconds = {name: [each.write for each in timings[name]] for name in names}
+    run.ratios.record(title, seconds, "forebay", *PEERS)
+    columns = {
+        "Read back, s": {n: f"{median(each.read_back for each in timings[n]):.2f}" for n in names},
+        "Commit": {name: SYSTEMS[name].durability for name in names},
+    }
+    note = f"{workload}. Reading every row back is no part of the other columns."
+    return report.rates(f"Write: workload {title}", note, workload.rows, seconds, columns)
 
 
 def measure(name: str, rows_per_commit: int, events: Path, expected: Path, folder: Path) -> Timing:
@@ -41,12 +56,13 @@ def measure(name: str, rows_per_commit: int, events: Path, expected: Path, folde
 
 
 def time_store(
-    create: Callable[[Path], Store], batches: Sequence[pa.Table], folder: Path
+    create: Create, batches: Sequence[pa.Table], folder: Path
 ) -> tuple[Timing, pa.Table]:
     """Times from the first write until `close` returns, then reopens and reads every row."""
+    schema = batches[0].schema
     # A throwaway store takes the lazy imports. Its second commit meets stored keys.
-    _write(_create_in(folder / "warm-up", create), [batches[0][:WARM_UP_ROWS]] * 2)
-    store = _create_in(folder / "measured", create)
+    _write(_create_in(folder / "warm-up", create, schema), [batches[0][:WARM_UP_ROWS]] * 2)
+    store = _create_in(folder / "measured", create, schema)
     os.sync()
     start = perf_counter()
     _write(store, batches)
@@ -55,9 +71,9 @@ def time_store(
     return Timing(closed - start, perf_counter() - closed), result
 
 
-def _create_in(folder: Path, create: Callable[[Path], Store]) -> Store:
+def _create_in(folder: Path, create: Create, schema: pa.Schema) -> Store:
     folder.mkdir()
-    return create(folder)
+    return create(folder, schema)
 
 
 def _write(store: Store, batches: Sequence[pa.Table]) -> None:
@@ -66,31 +82,6 @@ def _write(store: Store, batches: Sequence[pa.Table]) -> None:
     store.close()
 
 
-def _section(title: str, workload: Workload, timings: dict[str, list[Timing]]) -> str:
-    seconds = {name: [timing.write for timing in rounds] for name, rounds in timings.items()}
-    ranking = sorted(seconds, key=lambda name: median(seconds[name]))
-    baseline = "forebay" if "forebay" in seconds else ranking[0]
-    note = (
-        f"{workload.rows:,} events on {workload.keys:,} keys, {workload.rows_per_commit:,} to a "
-        "commit. Reading every row back is no part of the other columns."
-    )
-    header = [
-        "System",
-        "Seconds",
-        "Thousand rows/s",
-        f"Time / {baseline}",
-        "Read back, s",
-        "Commit",
-    ]
-    rows = [
-        [
-            name,
-            report.spread(seconds[name]),
-            f"{workload.rows / median(seconds[name]) / 1000:,.0f}",
-            report.ratio(seconds[name], seconds[baseline]),
-            f"{median(timing.read_back for timing in timings[name]):.2f}",
-            SYSTEMS[name].durability,
-        ]
-        for name in ranking
-    ]
-    return report.section(f"Write: workload {title}", note, header, rows)
+def _far_behind(timings: dict[str, list[Timing]]) -> list[str]:
+    best = {name: min(each.write for each in timings[name]) for name in timings if name in PEERS}
+    return [name for name in best if best[name] > FAR_BEHIND * min(best.values())]

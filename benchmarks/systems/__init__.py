@@ -1,4 +1,4 @@
-"""The systems that take workloads U and S, each in the fastest form found for it.
+"""The systems that take workload U and its variants, each in the fastest form found for it.
 
 All keep one row per `id`: the sum of `amount`, the greatest `peak`, the last `label` and `stamp`.
 """
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 
 class Store(Protocol):
-    """An empty table, created in the folder that its constructor is given."""
+    """An empty table, created in the folder and with the schema that its constructor is given."""
 
     def commit(self, batch: pa.Table) -> None: ...
 
@@ -30,7 +30,6 @@ class System(NamedTuple):
 
 SYSTEMS = {
     "forebay": System("forebay", "Forebay", "fsync, with the full changelog"),
-    "forebay-server": System("served", "Served", "the same, through `forebay serve`"),
     "duckdb": System("duckdb", "DuckDB", "fsync of the WAL"),
     "sqlite": System("sqlite", "SQLite", "fsync of the WAL"),
     "rocksdb": System("rocksdb", "RocksDB", "fsync of the WAL"),
@@ -42,8 +41,10 @@ SYSTEMS = {
 }
 
 
-def open_store(name: str, folder: Path) -> Store:
+PEERS = ["duckdb", "sqlite", "rocksdb", "delta-rs", "pypaimon-rust"]
+
+
+def open_store(name: str, folder: Path, schema: pa.Schema) -> Store:
     """Imports the system only now, so that a process holds no other peer."""
     system = SYSTEMS[name]
-    store: Store = getattr(import_module(f"{__name__}.{system.module}"), system.store)(folder)
-    return store
+    return getattr(import_module(f"{__name__}.{system.module}"), system.store)(folder, schema)

@@ -6,14 +6,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from benchmarks.answers import merged
-from benchmarks.workloads import SCHEMA
 
 
 class Append:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, schema: pa.Schema) -> None:
         self._path = str(folder / "events.arrows")
         self._file = pa.OSFile(self._path, "wb")
-        self._stream = pa.ipc.new_stream(self._file, SCHEMA)
+        self._stream = pa.ipc.new_stream(self._file, schema)
 
     def commit(self, batch: pa.Table) -> None:
         self._stream.write(batch)

@@ -6,7 +6,6 @@ import pyarrow as pa
 from deltalake import ColumnProperties, DeltaTable, QueryBuilder, WriterProperties
 
 from benchmarks.systems.combine import combine
-from benchmarks.workloads import SCHEMA
 
 PARQUET = WriterProperties(
     compression="UNCOMPRESSED",
@@ -21,9 +20,9 @@ UPDATES = {
 
 
 class Delta:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, schema: pa.Schema) -> None:
         self._folder = folder
-        self._table = DeltaTable.create(folder, SCHEMA)
+        self._table = DeltaTable.create(folder, schema)
 
     def commit(self, batch: pa.Table) -> None:
         merge = self._table.merge(

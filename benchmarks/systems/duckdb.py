@@ -6,12 +6,13 @@ import duckdb
 import pyarrow as pa
 
 from benchmarks.systems.combine import combine
+from benchmarks.tables import SQL_TYPES
 
 SET_UP = """
 SET checkpoint_threshold = '4GB';
 SET force_compression = 'uncompressed';
 SET preserve_insertion_order = false;
-CREATE TABLE t (id BIGINT, amount BIGINT, peak DOUBLE, label VARCHAR, stamp BIGINT)
+CREATE TABLE t (id {key}, amount BIGINT, peak DOUBLE, label VARCHAR, stamp BIGINT)
 """
 MERGE = """
 MERGE INTO t USING batch ON t.id = batch.id
@@ -25,10 +26,10 @@ WHEN NOT MATCHED THEN INSERT
 
 
 class DuckDB:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, schema: pa.Schema) -> None:
         self._path = folder / "events.duckdb"
         self._db = duckdb.connect(self._path)
-        self._db.execute(SET_UP)
+        self._db.execute(SET_UP.format(key=SQL_TYPES[schema.field("id").type]))
 
     def commit(self, batch: pa.Table) -> None:
         self._db.register("batch", combine(batch))

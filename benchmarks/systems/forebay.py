@@ -8,20 +8,19 @@ import pyarrow as pa
 
 import forebay
 from benchmarks.tables import AGGREGATION, create_table
-from benchmarks.workloads import SCHEMA
 
 
 class Forebay:
     def __init__(
         self,
         folder: Path,
-        schema: pa.Schema = SCHEMA,
+        schema: pa.Schema,
         key: str = "id",
         options: Mapping[str, str] = AGGREGATION,
         sources: Sequence[str | None] = (None,),
     ) -> None:
-        self._warehouse = str(folder / "warehouse")
-        self._db = forebay.connect(self._warehouse)
+        self.warehouse = str(folder / "warehouse")
+        self._db = forebay.connect(self.warehouse)
         self._db.sql(create_table(schema, key, options))
         self._table = self._db.table("t")
         self._sources = cycle(sources)
@@ -33,5 +32,5 @@ class Forebay:
         self._db.close()
 
     def read_back(self) -> pa.Table:
-        with forebay.connect(self._warehouse, read_only=True) as db:
+        with forebay.connect(self.warehouse, read_only=True) as db:
             return db.table("t").scan().to_arrow()

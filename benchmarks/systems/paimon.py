@@ -7,10 +7,11 @@ import pyarrow as pa
 from pypaimon_rust.datafusion import PaimonCatalog, SQLContext
 
 from benchmarks.systems.combine import combine
+from benchmarks.tables import SQL_TYPES
 
 CREATE = """
 CREATE TABLE t (
-    id BIGINT NOT NULL, amount BIGINT, peak DOUBLE, label STRING, stamp BIGINT, PRIMARY KEY (id)
+    id {key} NOT NULL, amount BIGINT, peak DOUBLE, label STRING, stamp BIGINT, PRIMARY KEY (id)
 ) WITH (
     'merge-engine' = 'aggregation',
     'fields.amount.aggregate-function' = 'sum',
@@ -23,12 +24,12 @@ CREATE TABLE t (
 
 
 class Paimon:
-    def __init__(self, folder: Path) -> None:
-        self._catalog = {"warehouse": str(folder)}
+    def __init__(self, folder: Path, schema: pa.Schema) -> None:
+        self._folder, catalog = folder, {"warehouse": str(folder)}
         context = SQLContext()
-        context.register_catalog("paimon", self._catalog)
-        context.sql(CREATE)
-        builder = PaimonCatalog(self._catalog).get_table("default.t").new_stream_write_builder()
+        context.register_catalog("paimon", catalog)
+        context.sql(CREATE.format(key=SQL_TYPES[schema.field("id").type]))
+        builder = PaimonCatalog(catalog).get_table("default.t").new_stream_write_builder()
         self._writer = builder.new_write()
         self._committer = builder.new_commit()
         self._identifiers = count(1)
@@ -44,5 +45,10 @@ class Paimon:
         self._committer.close()
 
     def read_back(self) -> pa.Table:
-        builder = PaimonCatalog(self._catalog).get_table("default.t").new_read_builder()
-        return pa.Table.from_batches(builder.new_read().read(builder.new_scan().plan().splits()))
+        return read_lake(self._folder)
+
+
+def read_lake(warehouse: Path) -> pa.Table:
+    """The merged rows of the Paimon table `default.t`, whoever wrote it."""
+    builder = PaimonCatalog({"warehouse": str(warehouse)}).get_table("default.t").new_read_builder()
+    return pa.Table.from_batches(builder.new_read().read(builder.new_scan().plan().splits()))

@@ -1,6 +1,5 @@
 """RocksDB: a multi-get, a merge in NumPy and one write batch. rocksdict has no merge operator."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +8,31 @@ import pyarrow as pa
 import rocksdict
 
 from benchmarks.systems.combine import combine
-from benchmarks.workloads import LABEL_LENGTH, SCHEMA
+from benchmarks.workloads import LABEL_LENGTH, UUID_LENGTH, fixed_width
 
-KEY = np.dtype(">i8")
 VALUE = np.dtype([("amount", "i8"), ("peak", "f8"), ("label", f"S{LABEL_LENGTH}"), ("stamp", "i8")])
 ABSENT = np.array((0, -np.inf, b"", 0), VALUE).tobytes()
 
 
 class RocksDB:
-    def __init__(self, folder: Path) -> None:
-        self._path = str(folder)
+    def __init__(self, folder: Path, schema: pa.Schema) -> None:
+        self._path, self._schema = str(folder), schema
+        self._has_uuids = schema.field("id").type == pa.string()
         self._db = rocksdict.Rdict(self._path, _options())
         self._durable = rocksdict.WriteOptions()
         self._durable.sync = True
 
     def commit(self, batch: pa.Table) -> None:
         batch = combine(batch)
-        keys = _as_bytes(batch["id"].to_numpy().astype(KEY))
+        ids = batch["id"]
+        keys = _as_bytes(
+            fixed_width(ids, UUID_LENGTH) if self._has_uuids else ids.to_numpy().astype(">i8")
+        )
         stored: Any = self._db[keys]
         values = np.frombuffer(bytearray().join([value or ABSENT for value in stored]), VALUE)
-        labels = batch["label"].cast(pa.binary(LABEL_LENGTH)).chunk(0).buffers()[1]
         values["amount"] += batch["amount"].to_numpy()
         values["peak"] = np.maximum(values["peak"], batch["peak"].to_numpy())
-        values["label"] = np.frombuffer(labels, VALUE["label"], len(batch))
+        values["label"] = fixed_width(batch["label"], LABEL_LENGTH)
         values["stamp"] = batch["stamp"].to_numpy()
 
         puts = rocksdict.WriteBatch(raw_mode=True)
@@ -44,10 +45,11 @@ class RocksDB:
 
     def read_back(self) -> pa.Table:
         db = rocksdict.Rdict(self._path, _options())
-        ids = np.frombuffer(_joined(db.keys()), KEY).astype(np.int64)
-        values = np.frombuffer(_joined(db.values()), VALUE)
+        keys = list(db.keys())
+        ids = keys if self._has_uuids else np.frombuffer(b"".join(keys), ">i8").astype(np.int64)
+        values = np.frombuffer(b"".join(db.values()), VALUE)
         db.close()
-        return pa.table([ids, *(values[name] for name in SCHEMA.names[1:])], schema=SCHEMA)
+        return pa.table([ids, *(values[name] for name in VALUE.names)], schema=self._schema)
 
 
 def _options() -> rocksdict.Options:
@@ -61,7 +63,3 @@ def _options() -> rocksdict.Options:
 
 def _as_bytes(array: np.ndarray) -> list[Any]:
     return list(array.view(f"V{array.itemsize}").tolist())
-
-
-def _joined(items: Iterable[Any]) -> bytes:
-    return b"".join(items)

@@ -1,0 +1,115 @@
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import java.io.*;
+import java.nio.ByteBuffer;
+import java.nio.channels.FileChannel;
+import java.nio.file.Path;
+import java.time.Duration;
+import java.util.*;
+import java.util.concurrent.CompletableFuture;
+import org.apache.fluss.client.*;
+import org.apache.fluss.client.admin.OffsetSpec;
+import org.apache.fluss.client.table.Table;
+import org.apache.fluss.client.table.scanner.ScanRecord;
+import org.apache.fluss.config.Configuration;
+import org.apache.fluss.metadata.*;
+import org.apache.fluss.row.*;
+import org.apache.fluss.shaded.jackson2.com.fasterxml.jackson.databind.*;
+import org.apache.fluss.types.DataTypes;
+
+/** Writes workload U with Fluss's client as it comes. jvm.py describes requests and records. */
+public class FlussWriter {
+  static final TablePath PATH = TablePath.of("default", "t");
+  static final int LABEL_LENGTH = 10;
+
+  static Connection connection;
+  static Table table;
+
+  public static void main(String[] arguments) throws Exception {
+    var input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
+    try {
+      for (String line; (line = input.readLine()) != null; System.out.println("done")) {
+        JsonNode request = new ObjectMapper().readTree(line);
+        String file = request.path("file").asText();
+        switch (request.get("verb").asText()) {
+          case "create" -> create(request.get("address").asText());
+          case "write" -> write(file, request.get("rows_per_commit").asInt());
+          case "read" -> readChangelog(file);
+          case "drop" -> connection.getAdmin().dropTable(PATH, false).get();
+          case "disconnect" -> connection.close();
+          default -> throw new IllegalArgumentException(line);
+        }
+      }
+    } catch (Throwable error) {
+      error.printStackTrace();
+    }
+    System.exit(0); // the client leaves threads running
+  }
+
+  static void create(String address) throws Exception {
+    var options = Configuration.fromMap(Map.of("bootstrap.servers", address));
+    connection = ConnectionFactory.createConnection(options);
+    Schema schema =
+        Schema.newBuilder()
+            .column("id", DataTypes.BIGINT())
+            .column("amount", DataTypes.BIGINT(), AggFunctions.SUM())
+            .column("peak", DataTypes.DOUBLE(), AggFunctions.MAX())
+            .column("label", DataTypes.STRING())
+            .column("stamp", DataTypes.BIGINT())
+            .primaryKey("id")
+            .build();
+    var descriptor = TableDescriptor.builder().schema(schema).distributedBy(1);
+    descriptor.property("table.merge-engine", "aggregation");
+    var admin = connection.getAdmin();
+    admin.createDatabase(PATH.getDatabaseName(), DatabaseDescriptor.EMPTY, true).get();
+    admin.createTable(PATH, descriptor.build(), false).get();
+    table = connection.getTable(PATH);
+    // An answer means that the bucket has its leader.
+    table.newLookup().createLookuper().lookup(GenericRow.of(0L)).get();
+  }
+
+  static void write(String file, int rowsPerCommit) throws Exception {
+    ByteBuffer records;
+    try (var channel = FileChannel.open(Path.of(file))) {
+      records = channel.map(FileChannel.MapMode.READ_ONLY, 0, channel.size());
+    }
+    var writer = table.newUpsert().createWriter();
+    var label = new byte[LABEL_LENGTH];
+    var row = new GenericRow(5);
+    while (records.hasRemaining()) {
+      CompletableFuture<?> last = null;
+      for (int n = 0; n < rowsPerCommit && records.hasRemaining(); n++) {
+        row.setField(0, records.getLong());
+        row.setField(1, records.getLong());
+        row.setField(2, records.getDouble());
+        records.get(label);
+        row.setField(3, BinaryString.fromBytes(label));
+        row.setField(4, records.getLong());
+        last = writer.upsert(row);
+      }
+      writer.flush();
+      last.get();
+    }
+  }
+
+  /** Stores the row of every change, in order. A key's last one is its merged row. */
+  static void readChangelog(String file) throws Exception {
+    var latest = connection.getAdmin().listOffsets(PATH, List.of(0), new OffsetSpec.LatestSpec());
+    long end = latest.bucketResult(0).get();
+    try (var scanner = table.newScan().createLogScanner();
+        var out = new DataOutputStream(new BufferedOutputStream(new FileOutputStream(file)))) {
+      scanner.subscribeFromBeginning(0);
+      for (long next = 0; next < end; ) {
+        for (ScanRecord change : scanner.poll(Duration.ofSeconds(1))) {
+          InternalRow row = change.getRow();
+          out.writeLong(row.getLong(0));
+          out.writeLong(row.getLong(1));
+          out.writeDouble(row.getDouble(2));
+          out.write(row.getString(3).toBytes());
+          out.writeLong(row.getLong(4));
+          next = change.logOffset() + 1;
+        }
+      }
+    }
+  }
+}

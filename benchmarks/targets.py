@@ -1,0 +1,79 @@
+"""The headline ratios, and the target of each."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks import report
+
+
+class Target(NamedTuple):
+    """A ratio is the peer's time or memory over forebay's, so more is better."""
+
+    work: str
+    ratio: float | None
+
+
+TARGETS = {
+    "U": Target("U, embedded", 6),
+    "UUID": Target("U with UUID keys", 4),
+    "Zipf": Target("U with Zipf keys", None),
+    "S": Target("S, embedded", 2),
+    "commit": Target("One-row durable commit", 1 / 3),
+    "get": Target("Get of one key", 1 / 2),
+    "lookup": Target("Lookup of 10,000 keys", 5),
+    "served": Target("U through the server", 3),
+    "served/embedded": Target("U through the server", 0.6),
+    "java": Target("U from Fluss's Java client", 1),
+    "lake U": Target("U until all is in the lake", 3),
+    "lake W": Target("W until all is in the lake", None),
+    "read": Target("Union Read, repeated", 1 / 1.5),
+    "start": Target("Start to first write", 5),
+    "memory": Target("Idle memory", 5),
+}
+
+
+class Result(NamedTuple):
+    target: Target
+    peer: str
+    ratio: float
+
+    @property
+    def is_missed(self) -> bool:
+        return self.target.ratio is not None and self.ratio < self.target.ratio
+
+
+class Ratios:
+    """Those of this run, and with a file, those of earlier runs at the same scale."""
+
+    def __init__(self, scale: float, file: Path | None) -> None:
+        self._file = file
+        self._by_scale = json.loads(file.read_text()) if file and file.exists() else {}
+        self._found = self._by_scale.setdefault(f"scale {scale:g}", {})
+
+    def record(
+        self, target: str, samples: Mapping[str, Sequence[float]], ours: str, *peers: str
+    ) -> None:
+        """Compares `ours` with the best of the `peers`, if both sides were measured."""
+        medians = {peer: median(samples[peer]) for peer in peers if peer in samples}
+        if ours not in samples or not medians:
+            return
+        best = min(medians, key=medians.__getitem__)
+        self._found[target] = {"peer": best, "ratio": medians[best] / median(samples[ours])}
+        if self._file:
+            self._file.write_text(json.dumps(self._by_scale, indent=2) + "\n")
+
+    def results(self) -> list[Result]:
+        return [Result(TARGETS[key], **self._found[key]) for key in TARGETS if key in self._found]
+
+
+def section(results: Sequence[Result]) -> str:
+    rows = []
+    for result in results:
+        work, least = result.target
+        verdict = [f"{least:.2f}", "**no**" if result.is_missed else "yes"] if least else ["", ""]
+        rows.append([work, result.peer, f"{result.ratio:.2f}", *verdict])
+    note = "A ratio is the peer's time or memory over forebay's. Above 1, forebay is ahead."
+    return report.section("Targets", note, ["Work", "Peer", "Ratio", "Target", "Met"], rows)

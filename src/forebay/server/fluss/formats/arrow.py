@@ -12,6 +12,7 @@ from forebay.kernels import TooLarge
 from forebay.server.fluss.formats.batch import MAX_DECODED_BYTES
 
 _CONTINUATION = b"\xff\xff\xff\xff"
+_SIZE, _NOT_COMPRESSED = struct.Struct("<q"), -1  # begins each buffer of a compressed message
 # The places of fields in the Message and RecordBatch tables of Arrow's format.
 _HEADER = 2
 _BUFFERS, _COMPRESSION = 2, 3
@@ -28,8 +29,9 @@ def read_message(data: memoryview, columns: Sequence[Field], count: int) -> pa.R
             "INDEXED nor COMPACTED"
         )
     # A copy, since the kernels need the alignment that the batch's header has spoilt.
-    message = pa.ipc.read_message(pa.py_buffer(bytes(data)))
-    if _decoded_size(message) > MAX_DECODED_BYTES:
+    message = pa.ipc.read_message(pa.py_buffer(copy := bytearray(data)))
+    body = memoryview(copy)[len(_CONTINUATION) + 4 + message.metadata.size :]
+    if _prepare_buffers(message, body[: len(message.body or b"")]) > MAX_DECODED_BYTES:
         raise TooLarge
     rows = pa.ipc.read_record_batch(message, _sent_schema(columns))
     rows.validate(full=True)
@@ -75,9 +77,13 @@ def _sent_type(stored: DataType) -> pa.DataType:
     return stored.arrow
 
 
-def _decoded_size(message: pa.Message) -> int:
-    """Arrow allocates whatever size a compressed buffer claims, and has no call that tells it."""
-    metadata, body = message.metadata, message.body or b""
+def _prepare_buffers(message: pa.Message, body: memoryview) -> int:
+    """Return their decoded size, which Arrow would allocate unchecked, and has no call that tells.
+
+    Java sends an empty buffer as a size of 0 and no frame, which LZ4 refuses. Those are marked as
+    not compressed.
+    """
+    metadata = message.metadata
 
     def number(code: str, at: int) -> int:
         return int(struct.unpack_from(f"<{code}", metadata, at)[0])
@@ -103,7 +109,8 @@ def _decoded_size(message: pa.Message) -> int:
     for offset, size in struct.iter_unpack("<QQ", buffers):
         if offset + size > len(body):
             raise ValueError("a buffer lies outside its Arrow message")
-        total += (
-            max(size, *struct.unpack_from("<q", body, offset)) if is_compressed and size else size
-        )
+        (claimed,) = _SIZE.unpack_from(body, offset) if is_compressed and size else (size,)
+        if is_compressed and (size, claimed) == (_SIZE.size, 0):
+            _SIZE.pack_into(body, offset, _NOT_COMPRESSED)
+        total += max(size, claimed)
     return total

@@ -53,6 +53,7 @@ CALLS = {
     1017: Call("Lookup", lookups.lookup, version=1),
     1021: Call("ListOffsets", offsets.list_offsets, pace=Pace.APART),
     1023: Call("GetLatestKvSnapshots", snapshots.get_latest_kv_snapshots, pace=Pace.APART),
+    1024: Call("GetKvSnapshotMetadata", snapshots.get_kv_snapshot_metadata, pace=Pace.APART),
     1025: Call("GetFileSystemSecurityToken", metadata.file_system_token),
     1026: Call("InitWriter", writes.init_writer, writes=True),
     1032: Call("GetLakeSnapshot", lake.get_lake_snapshot, pace=Pace.APART),

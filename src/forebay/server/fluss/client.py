@@ -11,6 +11,7 @@ from forebay.read import OpenTable
 from forebay.server.fluss import names
 from forebay.server.fluss.commits import Committer
 from forebay.server.fluss.errors import Code, RefusedError, refused_as
+from forebay.server.fluss.exports import Exports
 from forebay.server.fluss.listener import Link
 from forebay.server.fluss.log_index import LogIndex
 from forebay.server.fluss.producers import Producers
@@ -29,6 +30,7 @@ class Shared:
         self.committer = Committer(service)
         self.writer_ids = WriterIds(service.warehouse.env)
         self.producers = Producers(service.warehouse.env, service.warehouse.folder / "fluss")
+        self.exports = Exports(service.warehouse)
         self._indexes: WeakKeyDictionary[TableReader, LogIndex] = WeakKeyDictionary()
         self._lock = threading.Lock()
 

@@ -33,9 +33,12 @@ class FlussDoor:
 
         self._listener = Listener(service.config, port, greet)
         self.url = service.config.address(self._listener.port)
+        self._exports = shared.exports
+        self._exports.start()
 
     def stop(self) -> None:
         self._listener.stop()
+        self._exports.stop()
 
 
 class _Peer:

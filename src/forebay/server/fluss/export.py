@@ -17,8 +17,8 @@ from forebay.lake.store import Store
 from forebay.server.fluss import rocksdb
 from forebay.server.fluss.formats import encode_keys, encode_values
 from forebay.server.fluss.log_index import Bucket
+from forebay.table import View
 from forebay.table.routing import route
-from forebay.table.view import View
 
 _DOCUMENT, _CURRENT, _EMPTY = "export", "CURRENT", "empty.manifest"
 

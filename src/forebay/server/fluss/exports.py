@@ -9,61 +9,70 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from forebay.catalog.definition import Definition
 from forebay.errors import Error
 from forebay.lake.store import Store
+from forebay.read import OpenTable
 from forebay.server.fluss.export import Export
-from forebay.table.view import View
+from forebay.table import View
 from forebay.warehouse import Warehouse
 
 _FOLDER = "fluss"
-_DAY = 86_400_000  # for how long Flink leases a snapshot
+_DAY = 86_400_000  # for how long Flink means to hold a snapshot
+_SWEEP_SECONDS = 60
+
+
+class _Offer(NamedTuple):
+    number: int
+    export: Export
+    made: int
 
 
 @dataclass
 class _Shelf:
     """Of one table."""
 
-    writing: threading.Lock = field(default_factory=threading.Lock)
-    exports: dict[int, Export] = field(default_factory=dict)
-    # Only what this process has made is offered: a repair may have changed the log since.
-    offered: int = 0
-    made: int = 0
+    changing: threading.Lock = field(default_factory=threading.Lock)
+    known: dict[int, Export] = field(default_factory=dict)
+    offer: _Offer | None = None  # never one of an earlier process: a repair may have come between
 
 
 class Exports:
     def __init__(self, warehouse: Warehouse) -> None:
         self._warehouse, self._env = warehouse, warehouse.env
         self._shelves: dict[str, _Shelf] = {}
+        self._stopped = threading.Event()
+        self._sweeper = threading.Thread(target=self._keep_sweeping, daemon=True)
 
-    def latest(self, table: Definition, check: Callable[[], None]) -> tuple[int, Export]:
+    def latest(self, opened: OpenTable, check: Callable[[], None]) -> tuple[int, Export]:
         """An export and its id. With the log after it, it gives the table as it is now."""
+        table = opened.definition
         shelf = self._shelf(table.uuid)
-        with shelf.writing:
-            now, view = self._env.now(), self._warehouse.open(table).hot.pin()
-            export = shelf.exports.get(shelf.offered)
-            if not export or not self._serves(shelf, export, view) or not export.is_there():
+        with shelf.changing:
+            now, view = self._env.now(), opened.hot.pin()
+            offer = shelf.offer
+            if not (offer and self._is_recent(offer, view) and _is_usable(opened, offer.export)):
                 number = now + 2 * max(_DAY, table.storage.time_retained)
-                while self._store(table.uuid, number).names("") or number in shelf.exports:
+                while number in shelf.known or self._store(table.uuid, number).names(""):
                     number += 1
-                export = self._write(self._store(table.uuid, number), view, check)
-                shelf.exports[number], shelf.offered, shelf.made = export, number, now
-            return shelf.offered, export
+                shelf.known[number] = self._write(self._store(table.uuid, number), view, check)
+                offer = shelf.offer = _Offer(number, shelf.known[number], now)
+            return offer.number, offer.export
 
-    def _serves(self, shelf: _Shelf, export: Export, view: View) -> bool:
-        age, storage = self._env.now() - shelf.made, view.plan.table.storage
-        if age > (shelf.offered - shelf.made) / 2:
+    def _is_recent(self, offer: _Offer, view: View) -> bool:
+        age, storage = self._env.now() - offer.made, view.plan.table.storage
+        if age > (offer.number - offer.made) / 2:
             return False
-        if export.position == view.position:
+        if offer.export.position == view.position:
             return True
         if storage.log_ttl and age > max(storage.log_ttl, storage.time_retained) / 2:
             return False
-        # A reader holds these in memory. And so exports take at most a few times the log's space.
+        # A batch reader holds these in memory. Fewer would make too many copies of the table.
         ends = view.ledger.buckets.items()
-        changes = sum(end - export.part(bucket).offset for bucket, (end, _) in ends)
-        is_few = changes <= max(view.ledger.rows // 4, self._env.settings.slice_rows)
-        return is_few and self._warehouse.open(view.plan.table).hot.log.holds(export.position)
+        changes = sum(end - offer.export.part(bucket).offset for bucket, (end, _) in ends)
+        return changes <= max(view.ledger.rows // 4, self._env.settings.slice_rows)
 
     def _write(self, store: Store, view: View, check: Callable[[], None]) -> Export:
         try:
@@ -74,46 +83,64 @@ class Exports:
             raise
 
     def find(self, table: Definition, number: int) -> Export | None:
-        exports = self._shelf(table.uuid).exports
-        export = exports.get(number) or Export.read(self._store(table.uuid, number))
-        if export:
-            exports[number] = export
-        return export
+        known = self._shelf(table.uuid).known
+        if number not in known and (export := Export.read(self._store(table.uuid, number))):
+            known[number] = export
+        return known.get(number)
+
+    def start(self) -> None:
+        self._sweeper.start()
+
+    def stop(self) -> None:
+        """The files stay, for readers that outlast a restart."""
+        self._stopped.set()
+        self._sweeper.join()
+
+    def _keep_sweeping(self) -> None:
+        self.sweep()
+        while not self._stopped.wait(_SWEEP_SECONDS):
+            self.sweep()
 
     def sweep(self) -> None:
         """Remove what no reader can use. What fails is left for the next time."""
         with suppress(OSError, Error):
             for uuid in self._store().names(""):
-                table = next(
-                    (t for t in self._warehouse.catalog.tables.values() if t.uuid == uuid), None
-                )
                 with suppress(OSError, Error):
-                    self._sweep(uuid, table)
+                    self._sweep(uuid)
 
-    def _sweep(self, uuid: str, table: Definition | None) -> None:
-        # A table that was never seen here may belong to another warehouse with the same lake.
-        shelf = self._shelf(uuid) if table or uuid in self._shelves else None
-        if shelf and not shelf.writing.acquire(blocking=False):
+    def _sweep(self, uuid: str) -> None:
+        tables = self._warehouse.catalog.tables.values()
+        table = next((each for each in tables if each.uuid == uuid), None)
+        if table is None and uuid not in self._shelves:  # it may be another warehouse's
+            self._remove(uuid, lambda _: False)
             return
-        try:
-            for number in map(int, filter(str.isdecimal, self._store(uuid).names(""))):
-                if number <= self._env.now() or (shelf and not self._is_usable(table, number)):
-                    self._store(uuid, number).destroy()
-                    if shelf:
-                        shelf.exports.pop(number, None)
-            if shelf and not self._store(uuid).names(""):
-                self._store(uuid).destroy()
-        finally:
-            if shelf:
-                shelf.writing.release()
+        shelf = self._shelf(uuid)
 
-    def _is_usable(self, table: Definition | None, number: int) -> bool:
-        if table and (export := self.find(table, number)):
-            return self._warehouse.open(table).hot.log.holds(export.position)
-        return False
+        def is_spent(number: int) -> bool:
+            export = self.find(table, number) if table else None
+            return not (table and export and _is_usable(self._warehouse.open(table), export))
+
+        if shelf.changing.acquire(blocking=False):
+            try:
+                for number in self._remove(uuid, is_spent):
+                    shelf.known.pop(number, None)
+            finally:
+                shelf.changing.release()
+
+    def _remove(self, uuid: str, is_spent: Callable[[int], bool]) -> list[int]:
+        names = self._store(uuid).names("")
+        numbers = (int(name) for name in names if name.isdecimal())
+        removed = [number for number in numbers if number <= self._env.now() or is_spent(number)]
+        for path in [(uuid,)] if len(removed) == len(names) else [(uuid, n) for n in removed]:
+            self._store(*path).destroy()
+        return removed
 
     def _shelf(self, uuid: str) -> _Shelf:
         return self._shelves.setdefault(uuid, _Shelf())
 
     def _store(self, *path: object) -> Store:
         return self._warehouse.lake_root.store("/".join(map(str, (_FOLDER, *path))))
+
+
+def _is_usable(opened: OpenTable, export: Export) -> bool:
+    return opened.hot.log.holds(export.position) and export.is_there()

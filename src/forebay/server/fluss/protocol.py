@@ -44,6 +44,7 @@ _PARTS = {
     "Scan": "1 table int64, 2 partition int64, 3 bucket int32, 4 limit int64",
     "Count": "1 error int32, 2 reason string, 3 partition int64, 4 bucket int32, 5 rows int64",
     "KvSnapshot": "1 bucket int32, 2 snapshot int64, 3 offset int64",
+    "File": "1 url string, 2 name string",
     "Tiered": f"{_BUCKET}, 3 offset int64, 4 name string",
     "BucketEnd": f"{_BUCKET}, 4 offset int64",
     "TableEnds": "1 table int64, 2 buckets BucketEnd*",
@@ -114,6 +115,10 @@ _CALLS = {
     "GetLatestKvSnapshots": (
         f"{_TABLE}, 2 name string",
         "1 table int64, 2 partition int64, 3 snapshots KvSnapshot*",
+    ),
+    "GetKvSnapshotMetadata": (
+        "1 table int64, 2 partition int64, 3 bucket int32, 4 snapshot int64",
+        "1 offset int64, 2 files File*",
     ),
     "GetLakeSnapshot": (
         f"{_TABLE}, 2 snapshot int64",

@@ -29,7 +29,7 @@ _MAGIC = 0xDB4775248B80FB57  # of LevelDB's tables, which need no properties
 _PAGE_HEADER = struct.Struct("<IHB")  # checksum, size, part
 _PAGE_DATA = (1 << 15) - _PAGE_HEADER.size
 _WHOLE, _FIRST, _MIDDLE, _LAST = 1, 2, 3, 4
-_LOG_NUMBER, _NEXT_FILE, _LAST_SEQUENCE, _NEW_FILE = 2, 3, 4, 7
+_LOG_NUMBER, _NEXT_FILE, _LAST_SEQUENCE, _NEW_FILE = 2, 3, 4, 100
 
 
 class TableFile(NamedTuple):
@@ -66,7 +66,7 @@ def _entries(keys: pa.Array, values: pa.Array) -> pa.Array:
 def _varints(numbers: np.ndarray) -> pa.Array:
     """All as wide as the largest, which readers accept."""
     width = len(_varint(int(numbers.max())))
-    digits = (numbers[:, None] >> np.arange(0, 7 * width, 7, np.int32) & 0x7F).astype(np.uint8)
+    digits = (numbers[:, None] >> 7 * np.arange(width) & 0x7F).astype(np.uint8)
     digits[:, :-1] |= 0x80
     buffers = [None, pa.py_buffer(digits)]
     return pa.Array.from_buffers(pa.binary(width), len(numbers), buffers).cast(pa.binary())
@@ -88,6 +88,7 @@ def encode_manifest(files: Sequence[TableFile]) -> bytes:
     for file in files:
         pieces += map(_varint, (_NEW_FILE, 0, file.number, file.size))
         pieces += [_varint(len(key + _PUT)) + key + _PUT for key in (file.smallest, file.largest)]
+        pieces.append(b"\0\0")  # its lowest and highest sequence number
     record = b"".join(pieces)
     pages = [record[at : at + _PAGE_DATA] for at in range(0, len(record), _PAGE_DATA)]
     parts = [_FIRST, *[_MIDDLE] * (len(pages) - 2), _LAST] if len(pages) > 1 else [_WHOLE]

@@ -1,27 +1,51 @@
-"""Where a full read of a table with a primary key, and no lake, begins."""
+"""Where a full read of a table with a primary key, and no lake snapshot, begins.
 
+A client that is offered no snapshot replays the changelog from whatever is its earliest offset by
+then, and cannot tell if rows are missing. So every bucket gets one, even if it is empty, unless the
+log is whole and never expires.
+"""
+
+from forebay.fs.formats import disk_errors
 from forebay.server.fluss import names, partitions
-from forebay.server.fluss.buckets import check_keyed
+from forebay.server.fluss.buckets import bucket_of, check_keyed
 from forebay.server.fluss.client import Client
 from forebay.server.fluss.errors import Code, RefusedError
-from forebay.server.fluss.offsets import earliest
 from forebay.server.fluss.protocol import Message
+from forebay.server.service import BusyError
 
 
 def get_latest_kv_snapshots(client: Client, request: Message, reply: Message) -> None:
-    """With no snapshot named, a client replays the changelog, which must then be whole."""
-    pinned = client.table(request.path).pin()
-    table, own = pinned.definition, 0
+    opened = client.table(request.path)
+    table, own = opened.definition, 0
     check_keyed(table)
     reply.table = table.id
     if table.partition_key or request.HasField("name"):
-        own = partitions.named(pinned.view, request.name)
+        own = partitions.named(opened.hot.pin(), request.name)
         reply.partition = names.partition_id(table, own)
-    for bucket in range(table.storage.buckets):
-        if earliest(client, pinned, (own, bucket)):
-            raise RefusedError(
-                Code.KV_SNAPSHOT_NOT_EXIST,
-                f"the start of the changelog of '{table}' has expired, so a full read would miss "
-                "rows. Set 'table.datalake.enabled' to 'true', and read it through its lake.",
-            )
-        reply.snapshots.add(bucket=bucket)
+    entries = [reply.snapshots.add(bucket=bucket) for bucket in range(table.storage.buckets)]
+    if table.storage.log_ttl is None and opened.hot.log.holds(0):
+        return
+
+    def check() -> None:
+        if client.shared.service.is_stopping:
+            raise BusyError("the server is stopping.")
+
+    with disk_errors(f"export a snapshot of table '{table}'"):
+        number, export = client.shared.exports.latest(opened, check)
+    for entry in entries:
+        entry.snapshot, entry.offset = number, export.part((own, entry.bucket)).offset
+
+
+def get_kv_snapshot_metadata(client: Client, request: Message, reply: Message) -> None:
+    opened = client.table_by_id(request.table)
+    bucket = bucket_of(opened.hot.pin(), request)
+    export = client.shared.exports.find(opened.definition, request.snapshot)
+    if export is None:
+        raise RefusedError(
+            Code.KV_SNAPSHOT_NOT_EXIST,
+            f"table '{opened.definition}' no longer has snapshot {request.snapshot}. Start the "
+            "read again. To keep snapshots longer from now on, raise 'snapshot.time-retained'.",
+        )
+    reply.offset = export.part(bucket).offset
+    for name, url in export.files(bucket).items():
+        reply.files.add(url=url, name=name)

@@ -31,8 +31,10 @@ class DataFiles:
         return rows.encode_row(values.columns), *rows.partition_folder(self._table, values)
 
     def _padded(self, data: pa.Table) -> pa.Table:
+        """With -1, which to Fluss means "unknown". It fails on NULL in a system column."""
         for column in system_columns(self._table):
-            data = data.append_column(column.name, pa.nulls(data.num_rows, column.type.arrow))
+            unknown = pa.scalar(-1, column.type.arrow)
+            data = data.append_column(column.name, pa.repeat(unknown, data.num_rows))
         return data
 
     def to_file_schema(self, data: pa.Table, sequence: int) -> pa.Table:

@@ -22,7 +22,7 @@ _SYSTEM_COLUMNS = (
 
 
 def system_columns(table: Definition) -> tuple[Field, ...]:
-    """Fluss 0.9 reads no lake table unless it ends with these. It needs no values in them."""
+    """Fluss 0.9 reads no lake table unless it ends with these."""
     return _SYSTEM_COLUMNS if table.storage.system_columns else ()
 
 

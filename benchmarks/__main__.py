@@ -21,13 +21,15 @@ from benchmarks import (
     start,
     targets,
     upkeep,
+    wide,
     write,
 )
 from benchmarks.answers import WrongAnswerError
 from benchmarks.jvm import JavaError
 from benchmarks.runner import Run
 
-USUAL = write, keys, point, server, lake, read, start, engines, load, latency
+NO_TARGET = wide, engines, load, latency
+USUAL = write, keys, point, server, lake, read, start, *NO_TARGET
 SUITES = {suite.__name__.removeprefix("benchmarks."): suite for suite in (*USUAL, scale, upkeep)}
 
 
@@ -41,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="SUITE",
         help=f"{', '.join(SUITES)} (default: all but the last two)",
     )
-    add("--rounds", type=int, default=3, metavar="N", help="measurements of each row (default: 3)")
+    add("--rounds", type=int, metavar="N", help="for each row (default: 3, or 1 without a target)")
     add("--scale", type=float, default=1, metavar="F", help="multiplies the rows and the keys")
     add("--only", nargs="+", choices=names, metavar="NAME", help=f"rows to run: {', '.join(names)}")
     add("--dir", type=Path, default="/var/tmp", help="on the disk to measure (default: /var/tmp)")
@@ -51,7 +53,9 @@ def parse_arguments() -> argparse.Namespace:
 
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite {min(unknown)!r}; choose from {', '.join(SUITES)}")
-    if arguments.rounds < 1 or not 0 < arguments.scale < math.inf:
+    if (
+        arguments.rounds is not None and arguments.rounds < 1
+    ) or not 0 < arguments.scale < math.inf:
         parser.error("--rounds and --scale must be positive")
     outputs = filter(None, [arguments.ratios, arguments.chart])
     for folder in (arguments.dir, *(file.parent for file in outputs)):
@@ -68,13 +72,14 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     ratios = targets.Ratios(arguments.scale, arguments.ratios)
-    print(report.machine(arguments.rounds, arguments.scale), flush=True)
+    print(report.machine(arguments.scale), flush=True)
     for suite in (SUITES[name] for name in arguments.suites):
         names = [name for name in suite.NAMES if name in arguments.only]
         if not names:
             continue
+        rounds = arguments.rounds or (1 if suite in NO_TARGET else 3)
         with tempfile.TemporaryDirectory(prefix="benchmark-", dir=arguments.dir) as folder:
-            run = Run(arguments.rounds, arguments.scale, Path(folder).absolute(), ratios)
+            run = Run(rounds, arguments.scale, Path(folder).absolute(), ratios)
             for section in suite.sections(run, names):
                 print(section, flush=True)
     if results := ratios.results():

@@ -12,7 +12,6 @@ import pyarrow as pa
 from benchmarks.workloads import LABEL_LENGTH, fixed_width
 
 HERE = Path(__file__).parent
-WARM_UP_SHARE = 4  # a JVM first runs a quarter of the workload, untimed
 
 
 class JavaError(Exception):
@@ -62,6 +61,10 @@ def save_records(rows: pa.Table, file: Path) -> Path:
         records[name] = fixed_width(column, LABEL_LENGTH) if is_text else column.to_numpy()
     records.tofile(file)
     return file
+
+
+def warm_up_records(events: pa.Table, folder: Path) -> Path:
+    return save_records(events[: len(events) // 4 + 1], folder / "warm-up-records")
 
 
 def load_records(file: Path, schema: pa.Schema) -> pa.Table:

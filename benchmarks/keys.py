@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks import write
 from benchmarks.runner import Run
+from benchmarks.systems import PEERS
 
-NAMES = write.NAMES
+NAMES = ["forebay", *PEERS]
 
 
 def sections(run: Run, names: Sequence[str]) -> Iterator[str]:

@@ -5,94 +5,67 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from benchmarks import answers, report
-from benchmarks.jvm import WARM_UP_SHARE, Jvm, jvm, load_records, save_records, version
+from benchmarks.jvm import Jvm, jvm, load_records, save_records, version, warm_up_records
 from benchmarks.runner import Run, load
 from benchmarks.systems.tiered import Tiered
 from benchmarks.tables import PAIMON_AGGREGATION, SQL_TYPES
 from benchmarks.workloads import WORKLOADS, commits
 from benchmarks.write import time_store
 
-NAMES = ["forebay", "forebay-each-commit", "paimon"]
+COMMITS = {
+    "forebay": "fsync, with the full changelog; tiered each second and at the end",
+    "forebay-each-commit": "fsync, with the full changelog; tiered before the next",
+    "paimon": "**no fsync**; the lookup changelog follows in the background",
+}
+NAMES = list(COMMITS)
 # As Paimon's docs advise for throughput, no commit waits for the lookup or for compaction.
 LOOKUP_CHANGELOG = {
     "changelog-producer": "lookup",
     "lookup-wait": "false",
     "num-sorted-run.stop-trigger": str(2**31 - 1),
     "sort-spill-threshold": "10",
+    "lookup.cache-spill-compression": "none",
 }
 
 
 class Case(NamedTuple):
+    workload: str
     answer: Callable[[pa.Table], pa.Table]
     options: Mapping[str, str]
     paimon_options: Mapping[str, str]
-    commit: Mapping[str, str]  # of each system that takes part
-
-
-CASES = {
-    "U": Case(
-        answers.merged,
-        PAIMON_AGGREGATION,
-        LOOKUP_CHANGELOG,
-        {
-            "forebay": "fsync, with the full changelog; tiered each second and at the end",
-            "forebay-each-commit": "fsync, with the full changelog; tiered before the next",
-            "paimon": "**no fsync**; the lookup changelog follows in the background",
-        },
-    ),
-    "W": Case(
-        answers.latest,
-        {},
-        {},
-        {
-            "forebay": "fsync, with the full changelog; then tiered",
-            "paimon": "**no fsync, no changelog**",
-        },
-    ),
-}
+    commits: Mapping[str, str]
 
 
 def sections(run: Run, names: Sequence[str]) -> Iterator[str]:
-    with ExitStack() as running:
-        java, versions = None, ""
-        if "paimon" in names:
-            java = running.enter_context(jvm("PaimonWriter.java", "paimon-java", run.folder))
-            versions = f" Java Paimon is {version('paimon-java', 'paimon-bundle')}."
-        for title, case in CASES.items():
-            workload = WORKLOADS[title].scaled(run.scale)
-            if systems := [name for name in names if name in case.commit]:
-                jobs = _jobs(run, case, workload.events(), workload.rows_per_commit, java)
-                seconds = run.alternate({name: jobs[name] for name in systems}, ["paimon"])
-                run.ratios.record(f"lake {title}", seconds, "forebay", "paimon")
-                heading, note = f"Into the lake: workload {title}", f"{workload}.{versions}"
-                yield report.rates(heading, note, workload.rows, seconds, {"Commit": case.commit})
+    case = Case("U", answers.merged, PAIMON_AGGREGATION, LOOKUP_CHANGELOG, COMMITS)
+    yield section(run, names, case)
 
 
-def _jobs(
-    run: Run, case: Case, events: pa.Table, rows_per_commit: int, java: Jvm | None
-) -> dict[str, Callable[[Path], float]]:
+def section(run: Run, names: Sequence[str], case: Case) -> str:
+    workload = WORKLOADS[case.workload].scaled(run.scale)
+    events, note = workload.events(), f"{workload}."
     inputs, expected = run.save("events", events), run.save("expected", case.answer(events))
-    ours = partial(with_forebay, case.options, rows_per_commit, inputs, expected)
+    ours = partial(with_forebay, case.options, workload.rows_per_commit, inputs, expected)
     jobs = {"forebay": partial(ours, False), "forebay-each-commit": partial(ours, True)}
-    if java:
-        options = {"bucket": "1", **case.options, **case.paimon_options}
-        paimon, records = (
-            JavaPaimon(java, events.schema, options, rows_per_commit),
-            run.folder / "records",
-        )
-        with TemporaryDirectory(dir=run.folder) as folder:
-            paimon.write(
-                save_records(events[: len(events) // WARM_UP_SHARE], records), Path(folder)
-            )
-        jobs["paimon"] = partial(paimon.measure, save_records(events, records), expected)
-    return jobs
+    with ExitStack() as running:
+        if "paimon" in names:
+            note += f" Java Paimon is {version('paimon-java', 'paimon-bundle')}."
+            java = running.enter_context(jvm("PaimonWriter.java", "paimon-java", run.folder))
+            options = {"bucket": "1", **case.options, **case.paimon_options}
+            paimon = JavaPaimon(java, events.schema, options, workload.rows_per_commit)
+            paimon.write(warm_up_records(events, run.folder), run.folder / "warm-up")
+            records = save_records(events, run.folder / "records")
+            jobs["paimon"] = partial(paimon.measure, records, expected)
+        seconds = run.alternate({name: jobs[name] for name in names}, resident=["paimon"])
+    run.ratios.record(f"lake {case.workload}", seconds, "forebay", "paimon")
+    title = f"Into the lake: workload {case.workload}"
+    return report.rates(title, note, workload.rows, seconds, {"Commit": case.commits})
 
 
 def with_forebay(

@@ -58,7 +58,7 @@ def on_sqlite(folder: Path, stored: Sequence[pa.Table]) -> Calls:
     return Calls(
         partial(execute, UPSERT.format(rows="(?,?,?,?,?)")),
         lambda key: execute("SELECT * FROM t WHERE id = ?", (key,)).fetchone(),
-        lambda keys: execute(join, (json.dumps(keys),)).fetchall(),
+        lambda keys: execute(join, (json.dumps(sorted(keys)),)).fetchall(),
         lambda row: tuple(row.values()),
         from_rows,
         from_rows,

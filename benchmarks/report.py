@@ -54,7 +54,7 @@ def rates(
     return section(title, note, header, table)
 
 
-def machine(rounds: int, scale: float) -> str:
+def machine(scale: float) -> str:
     rows = [
         ("Processor", processor()),
         ("Memory", f"{MEMORY_BYTES / 2**30:.0f} GiB"),
@@ -65,7 +65,7 @@ def machine(rounds: int, scale: float) -> str:
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             rows.append((package, metadata.version(package)))
-    note = f"Rounds: {rounds}. Scale: {scale:g}. Times are medians, with their range in brackets."
+    note = f"Scale: {scale:g}. Figures are medians, and several rounds add their range."
     return section("Hardware and versions", note, ["Part", "Version or size"], rows)
 
 

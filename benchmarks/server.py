@@ -11,7 +11,7 @@ import pyarrow as pa
 
 import forebay
 from benchmarks import answers, report, write
-from benchmarks.jvm import WARM_UP_SHARE, Jvm, load_records, save_records
+from benchmarks.jvm import Jvm, load_records, save_records, warm_up_records
 from benchmarks.runner import Run, load
 from benchmarks.systems import fluss
 from benchmarks.systems.served import serve
@@ -49,7 +49,7 @@ def sections(run: Run, names: Sequence[str]) -> Iterator[str]:
             jobs["forebay-java"] = client.to_forebay
         if "fluss" in names:
             cluster = running.enter_context(fluss.cluster(run.folder / "fluss", FLUSS_OPTIONS))
-            client.warm_up(cluster.address, client.warm_up_records)
+            client.warm_up(cluster.address)
             jobs["fluss"] = partial(client.to_fluss, cluster.address)
         seconds = run.alternate({name: jobs[name] for name in names}, resident)
     run.ratios.record("served", seconds, "forebay-server", "fluss")
@@ -85,19 +85,18 @@ class JavaClient:
     def __init__(self, java: Jvm, events: pa.Table, expected: pa.Table, folder: Path) -> None:
         self._java, self._expected = java, expected
         self._records = save_records(events, folder / "records")
-        self._few = save_records(events[: U.rows_per_commit], folder / "few")
-        self.warm_up_records = save_records(events[: len(events) // WARM_UP_SHARE], folder / "warm")
+        self._warm_up_records = warm_up_records(events, folder)
 
-    def warm_up(self, address: str, records: Path) -> None:
+    def warm_up(self, address: str) -> None:
         self._java.call("create", address=address)
-        self._java.call("write", file=records, rows_per_commit=U.rows_per_commit)
+        self._java.call("write", file=self._warm_up_records, rows_per_commit=U.rows_per_commit)
         self._java.call("drop")
         self._java.call("disconnect")
 
     def to_forebay(self, folder: Path) -> float:
         with serve(folder, "--fluss-port", "0") as server:
             address = server.urls["fluss"].rpartition("/")[2]
-            self.warm_up(address, self._few)
+            self.warm_up(address)
             start = self._write(address)
             server.close()
             seconds = perf_counter() - start

@@ -8,7 +8,7 @@ from benchmarks import report
 from benchmarks.targets import Result
 
 WIDTH, ROW, TOP = 760, 24, 64
-PEER_X, LEFT, RIGHT = 200, 330, 680
+PEER_X, LEFT, RIGHT = 196, 340, 690
 MET, MISSED, UNTARGETED = "#1f6feb", "#e8710a", "#9aa4af"
 INK, FAINT, GRID = "#1f2328", "#656d76", "#e4e7eb"
 

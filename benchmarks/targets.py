@@ -33,6 +33,15 @@ TARGETS = {
     "start": Target("Start to first write", 5),
     "memory": Target("Idle memory", 5),
 }
+PEER_TITLES = {
+    "duckdb": "DuckDB",
+    "sqlite": "SQLite",
+    "rocksdb": "RocksDB",
+    "fluss": "Fluss",
+    "paimon": "Java Paimon",
+    "embedded": "embedded forebay",
+    "plain Parquet": "DuckDB, Parquet",
+}
 
 
 class Result(NamedTuple):
@@ -61,7 +70,8 @@ class Ratios:
         if ours not in samples or not medians:
             return
         best = min(medians, key=medians.__getitem__)
-        self._found[target] = {"peer": best, "ratio": medians[best] / median(samples[ours])}
+        ratio = medians[best] / median(samples[ours])
+        self._found[target] = {"peer": PEER_TITLES.get(best, best), "ratio": ratio}
         if self._file:
             self._file.write_text(json.dumps(self._by_scale, indent=2) + "\n")
 

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -47,6 +48,7 @@ class Client:
     link: Link
     address: tuple[str, int]  # at which it is told to find the server
     may_write: bool = False
+    was_behind: float = -inf  # when a fetch last left changes for the next
     scanners: dict[bytes, Any] = field(default_factory=dict)
 
     @property

@@ -22,7 +22,7 @@ from forebay.server.fluss.protocol import Message
 from forebay.server.service import MIB
 
 _EARLIEST = -2
-_REPLY_BYTES, _LONGEST_WAIT = 64 * MIB, 30_000
+_REPLY_BYTES, _LONGEST_WAIT = 64 * MIB, 30
 _TICK = 0.25  # between looks at whether the client and the server are still there
 
 
@@ -43,7 +43,10 @@ def fetch_log(client: Client, request: Message, reply: Message) -> None:
         for outcomes in [reply.tables.add(table=table.table).buckets]
         for wanted in table.buckets
     ]
-    deadline = time.monotonic() + min(request.max_wait, _LONGEST_WAIT) / 1000
+    # A client asks only for the buckets that it holds no rows of, one request at a time. While it
+    # is catching up on some, a long wait for the others would stall it.
+    now = time.monotonic()
+    deadline = now + min(request.max_wait / 1000, _LONGEST_WAIT, now - client.was_behind)
     with ExitStack() as watching:
         fetch = _Fetch(client, min(request.max_bytes, _REPLY_BYTES), watching)
         while True:
@@ -53,8 +56,10 @@ def fetch_log(client: Client, request: Message, reply: Message) -> None:
             if fetch.size >= max(request.min_bytes, 1) or fetch.is_over or left <= 0 or is_ending:
                 break
             fetch.news.wait(min(left, _TICK))
+    if fetch.is_over:
+        client.was_behind = time.monotonic()
     for cursor in cursors:
-        if cursor.batches and not cursor.outcome.HasField("error"):
+        if not cursor.outcome.HasField("error"):  # even none, or Java sleeps on through its poll
             cursor.outcome.records = b"".join(cursor.batches)
 
 

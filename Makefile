@@ -8,7 +8,7 @@ READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java bui
 FLUSS := build/fluss build/flink build/flink-lake build/fluss-server
 SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl build/trino/opt/trino-server
 
-.PHONY: demo test soak stress sanitize interop package lint clean
+.PHONY: demo test soak stress sanitize interop package bench lint clean
 
 demo: $(VENV)/installed
 	$(BIN)/forebay demo
@@ -36,6 +36,9 @@ interop: $(VENV)/dev $(READERS:%=%/installed) $(FLUSS:%=%/installed) build/debez
 package: $(VENV)/dev
 	$(BIN)/pytest -q tests/interop/test_package.py
 
+bench: $(VENV)/bench build/paimon-java/installed build/fluss/installed build/fluss-server/installed
+	@$(BIN)/python -m benchmarks $(BENCH)
+
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -55,6 +58,10 @@ $(VENV)/installed: pyproject.toml setup.py $(KERNELS) | $(BIN)/pip
 
 $(VENV)/dev: $(VENV)/installed
 	$(BIN)/pip install -q --group dev
+	touch $@
+
+$(VENV)/bench: benchmarks/requirements.txt $(VENV)/dev
+	$(BIN)/pip install -q -r $<
 	touch $@
 
 # These readers have environments of their own, since some need an old pyarrow or DuckDB.

@@ -103,6 +103,8 @@ async def test_databases(db, address):
     await refused(admin.list_tables("shop"), ErrorCode.DATABASE_NOT_EXIST, "no database")
     db.sql("CREATE DATABASE shop")
     assert (await admin.get_database_info("shop")).get_database_descriptor().comment is None
+    db.sql("DROP DATABASE fluss")
+    assert await (await pyfluss(address)).get_admin().database_exists("fluss")
 
 
 @in_loop
@@ -245,6 +247,33 @@ async def test_appends_projection_offsets_and_limits(db, address):
     bucket = TableBucket(table.get_table_info().table_id, 0)
     last = await table.new_scan().limit(50).create_bucket_batch_scanner(bucket).to_arrow()
     assert last.to_pylist() == rows[50:]
+
+
+@in_loop
+async def test_frames_go_to_the_buckets_of_their_rows(db, address):
+    options = "WITH ('bucket.num' = '4', 'bucket.key' = 'id')"
+    admin, table = await opened(db, address, "id INT, a STRING", options)
+    before = await admin.list_offsets(T, [0, 1, 2, 3], OffsetSpec.timestamp(0))
+    frame = pa.table({"id": range(200), "a": ["x"] * 200}, table.arrow_schema).to_pandas()
+    async with table.new_append().create_writer() as writer:
+        writer.write_pandas(frame)
+    scanner = await table.new_scan().create_record_batch_log_scanner()
+    scanner.subscribe_buckets(before)
+    assert (await scanner.to_pandas()).sort_values("id", ignore_index=True).equals(frame)
+
+    db.table("fluss.t").write(frame)
+    ends = await admin.list_offsets(T, [0, 1, 2, 3], OffsetSpec.latest())
+    ids = [record.row["id"] for record in await polled(await from_start(table.new_scan()), ends[0])]
+    assert ids and ids[: len(ids) // 2] == ids[len(ids) // 2 :]
+
+
+@in_loop
+async def test_auto_increment(db, address):
+    connection = await pyfluss(address)
+    schema = fluss.Schema(pa.schema({"name": pa.string(), "id": pa.int64()}), ["name"], "id")
+    await connection.get_admin().create_table(T, fluss.TableDescriptor(schema))
+    await upsert(await connection.get_table(T), [{"name": n} for n in "bab"], columns=["name"])
+    assert stored(db) == [("a", 2), ("b", 1)]
 
 
 @in_loop

@@ -36,6 +36,8 @@ def route(table: Definition, batch: pa.RecordBatch, turn: int | Positions = 0) -
     """Without a bucket key, `turn` picks the bucket: of the whole batch, or of each row."""
     storage = table.storage
     hashed = storage.buckets > 1 and storage.bucket_key
+    if not isinstance(turn, int) and (turn == turn[0]).all():
+        turn = int(turn[0])
     if not hashed and not table.partition_key and isinstance(turn, int):
         return Routes([((), turn % storage.buckets)])
     codes = np.full(batch.num_rows, turn % storage.buckets, np.int64)

@@ -30,6 +30,7 @@ from forebay.table.slices import slices
 from forebay.table.transaction import Transaction
 
 _WAITING_BYTES = 64 * MIB
+_IDLE_SECONDS = 1  # after which a table's thread ends
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,12 @@ class Committer:
                 threading.Thread(target=self._drain, args=[table], daemon=True).start()
             self._queues.setdefault(table, deque()).extend(batches)
             self._waiting[table] += size
+            self._changed.notify_all()
 
     def _drain(self, table: int) -> None:
         while True:
             with self._changed:
-                if not self._queues[table]:
+                if not self._changed.wait_for(lambda: self._queues[table], _IDLE_SECONDS):
                     del self._queues[table], self._waiting[table]
                     return
                 group = _take(self._queues[table], self._service.warehouse.env.settings)

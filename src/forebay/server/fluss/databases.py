@@ -8,10 +8,16 @@ from forebay.server.fluss import names
 from forebay.server.fluss.client import Client
 from forebay.server.fluss.errors import Code, RefusedError, refused_as
 from forebay.server.fluss.protocol import Message
+from forebay.warehouse import Warehouse
 
 DEFAULT = "fluss"  # the connectors open it unless they are told another
 
 _SET, _RESET = 0, 1
+
+
+def provide_default(warehouse: Warehouse) -> None:
+    if not warehouse.catalog.find_database(DEFAULT):
+        warehouse.create_database(DEFAULT, if_absent=True)
 
 
 def create_database(client: Client, request: Message, reply: Message) -> None:

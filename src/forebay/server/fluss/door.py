@@ -26,7 +26,7 @@ class FlussDoor:
     ) -> None:
         """Unless one is `advertised`, a client is told the address that it has reached."""
         shared = Shared(service)
-        service.warehouse.create_database(databases.DEFAULT, if_absent=True)
+        databases.provide_default(service.warehouse)
 
         def greet(link: Link) -> _Peer:
             return _Peer(Client(shared, link, advertised or link.local_address))
@@ -62,7 +62,7 @@ class _Peer:
 
     def _versions(self) -> Message:
         if not self._tokens.are_needed:
-            self.is_admitted = self._client.may_write = True
+            self._admit(may_write=True)
         reply = messages.ApiVersionsReply()
         highest = {_API_VERSIONS: 0, _AUTHENTICATE: 0} | {k: c.version for k, c in CALLS.items()}
         for key, version in highest.items():
@@ -75,9 +75,13 @@ class _Peer:
             raise RefusedError(Code.AUTHENTICATION, f"unknown mechanism. {_HOW_TO_SIGN_IN}")
         password = request.token.rpartition(b"\0")[2].decode(errors="replace")
         with refused_as(Code.AUTHENTICATION):
-            self._client.may_write = self._tokens.may_write(password)
-        self.is_admitted = True
+            may_write = self._tokens.may_write(password)
+        self._admit(may_write)
         return messages.AuthenticateReply()
+
+    def _admit(self, may_write: bool) -> None:
+        databases.provide_default(self._service.warehouse)  # another door may have dropped it
+        self.is_admitted, self._client.may_write = True, may_write
 
     def _call(self, frame: Frame) -> Call:
         if not self.is_admitted and self._tokens.are_needed:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
-from forebay.errors import Error, ExpiredError, InvalidError, UnavailableError
+from forebay.errors import Error, ExpiredError, InvalidError, UnavailableError, UnknownOutcomeError
 from forebay.server.fluss.protocol import Message
 
 
@@ -80,4 +80,7 @@ def _code(error: Error) -> Code:
         return error.code
     if isinstance(error, ExpiredError):
         return Code.OFFSET_OUT_OF_RANGE
-    return Code.STORAGE if isinstance(error, UnavailableError) else Code.UNKNOWN
+    # A client that gave up on a batch would use its sequence for the next one. If the first had
+    # been committed after all, that one would pass for a repeat.
+    is_passing = isinstance(error, UnavailableError | UnknownOutcomeError)
+    return Code.STORAGE if is_passing else Code.UNKNOWN

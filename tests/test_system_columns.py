@@ -33,11 +33,12 @@ def test_they_stay_last_with_their_ids_and_forebay_shows_none(tmp_path, key):
 @pytest.mark.parametrize(
     "rest",
     [
-        f"PARTITIONED BY (p) WITH ({OPTIONS})",
-        f"WITH ({OPTIONS}, 'table.datalake.format' = 'iceberg')",
+        f"(p INT, k INT) PARTITIONED BY (p) WITH ({OPTIONS})",
+        f"(k ARRAY<TIMESTAMP(9)>) WITH ({OPTIONS})",
+        f"(k INT) WITH ({OPTIONS}, 'table.datalake.format' = 'iceberg')",
     ],
-    ids=["a partition that is no text", "iceberg"],
+    ids=["a partition that is no text", "nanoseconds", "iceberg"],
 )
 def test_they_are_refused_where_fluss_would_not_read_them_rightly(tmp_path, rest):
-    with forebay.connect(tmp_path) as db, pytest.raises(forebay.InvalidError, match="partition"):
-        db.sql(f"CREATE TABLE t (p INT, k INT) {rest}")
+    with forebay.connect(tmp_path) as db, pytest.raises(forebay.InvalidError, match="misread"):
+        db.sql(f"CREATE TABLE t {rest}")

@@ -142,8 +142,12 @@ class Definition:
 
     @property
     def can_have_system_columns(self) -> bool:
-        roots = {self.column(name).type.root for name in self.partition_key}
-        return self.storage.lake_format == "paimon" and roots <= types.TEXTS
+        """They let Fluss 0.9 read the lake, so a table that it would misread must lack them."""
+        return (
+            self.storage.lake_format == "paimon"
+            and all(self.column(name).type.root in types.TEXTS for name in self.partition_key)
+            and not any(has_nanoseconds(column.type) for column in self.columns)
+        )
 
     def _buckets(self, options: Options, lake_format: str) -> tuple[int, tuple[str, ...]]:
         for fluss, paimon in (("bucket.num", "bucket"), ("bucket.key", "bucket-key")):
@@ -196,10 +200,12 @@ class Definition:
         )
         if result.storage.lake_format == "iceberg":
             result._check_for_iceberg()
-        if result.storage.system_columns and not result.can_have_system_columns:
+        is_read_by_fluss = result.storage.system_columns and result.storage.lake_enabled
+        if is_read_by_fluss and not result.can_have_system_columns:
             raise InvalidError(
-                f"'{SYSTEM_COLUMNS}' needs a Paimon lake, and partition columns of text: Fluss "
-                "0.9, which reads those columns, misreads other partitions. Leave the option out."
+                f"with '{SYSTEM_COLUMNS}', the lake must be Paimon, partition columns must be text "
+                "and timestamps no finer than microseconds, or Fluss 0.9 would misread them. Keep "
+                "to that, or create the table with the option set to 'false'."
             )
         return replace(result, has_had_lake=result.storage.lake_enabled or self.has_had_lake)
 

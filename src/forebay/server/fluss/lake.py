@@ -1,5 +1,7 @@
 """What a connector needs to read the lake by itself: its catalog, and how far it has come."""
 
+from itertools import product
+
 from forebay.catalog.definition import Definition
 from forebay.lake.format import Snapshot
 from forebay.lake.iceberg.default_catalog import DEFAULT_FILE, DEFAULT_NAME
@@ -54,7 +56,10 @@ def get_lake_snapshot(client: Client, request: Message, reply: Message) -> None:
     ledger = opened.hot.pin().ledger
     partitions = {**ledger.partitions, **ledger.expired}
     reply.table, reply.snapshot = table.id, snapshot.id
-    for own, bucket, offset in snapshot.progress.offsets:
+    # The 0.9 connector never ends a batch read of an empty bucket for which it has no offset.
+    offsets = {(own, bucket): offset for own, bucket, offset in snapshot.progress.offsets}
+    for own, bucket in product(sorted({own for own, _ in offsets}), range(table.storage.buckets)):
+        offset = offsets.get((own, bucket), 0)
         if not table.partition_key:
             reply.buckets.add(bucket=bucket, offset=offset)
         elif own in partitions:

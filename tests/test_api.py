@@ -1,6 +1,8 @@
 """The Python calls, with right input and with wrong."""
 
 import gc
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -347,3 +349,15 @@ def test_threads_lose_no_write_and_see_whole_commits(tmp_path, door):
         db.table("t").write(ROWS)
         list(pool.map(work, range(4)))
         assert (db.table("sums").get(7)["n"], db.table("t").get(1)["n"]) == (20, 30)
+
+
+def test_writing_plain_rows_loads_neither_pandas_nor_duckdb(tmp_path):
+    """Either would add much to the start of a short-lived writer or a server."""
+    script = f"""if True:
+        import sys, forebay, forebay.server.flight
+        with forebay.connect({str(tmp_path)!r}) as db:
+            db.sql({SUMS!r})
+            db.table("sums").write([{{"id": 1, "n": 1}}])
+            print(db.table("sums").get(1), {{"pandas", "duckdb"}} & set(sys.modules))
+    """
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"{'id': 1, 'n': 1} set()\n"

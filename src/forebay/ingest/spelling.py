@@ -16,8 +16,9 @@ from forebay.catalog import types
 from forebay.catalog.types import Field
 from forebay.ingest import dates, numbers
 from forebay.ingest.options import FileOptions
+from forebay.kernels.plain import plain_array
 
-NULLS = pa.array(["", "NA", "N/A", "n/a", "NULL", "null"])
+NULLS = plain_array(["", "NA", "N/A", "n/a", "NULL", "null"], pa.string())
 DATED = types.TIMESTAMPS | {"DATE"}
 
 _UNREADABLE = "?"  # which no number column takes

@@ -14,6 +14,7 @@ from forebay.catalog.types import DataType, Field
 from forebay.errors import InvalidError
 from forebay.kernels import Flags
 from forebay.kernels.changes import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
+from forebay.kernels.plain import plain_array
 from forebay.merge.plan import ColumnList, Plan, Reaction
 
 KIND_NAMES = {
@@ -23,7 +24,7 @@ KIND_NAMES = {
     DELETE: "delete",
 }
 _SHORT_NAMES = {INSERT: "+I", UPDATE_BEFORE: "-U", UPDATE_AFTER: "+U", DELETE: "-D"}
-_SPELLED_KINDS = pa.array([KIND_NAMES.get(kind) for kind in range(DELETE + 1)])
+_SPELLED_KINDS = plain_array([KIND_NAMES.get(kind) for kind in range(DELETE + 1)], pa.string())
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def admit(plan: Plan, records: Records) -> Records:
         kinds = parse_kinds(records.batch[plan.rowkind_field], plan.rowkind_field)
         records = replace(records, kinds=kinds)
     adds = None if records.kinds is None else is_add(records.kinds)
-    _check_column_list(plan, records, adds)
+    check_column_list(plan, records, adds)
     _check_values(plan, records, adds)
     if records.kinds is None:
         return records
@@ -94,7 +95,7 @@ def admit(plan: Plan, records: Records) -> Records:
     return records if kept.all() else records[kept]
 
 
-def _check_column_list(plan: Plan, records: Records, adds: Flags | None) -> None:
+def check_column_list(plan: Plan, records: Records, adds: Flags | None) -> None:
     table = plan.table
     for name in table.primary_key:
         if name in records.omitted:

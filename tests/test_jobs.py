@@ -115,6 +115,35 @@ def test_a_lookup_sees_the_row_of_that_moment_and_leaves_no_stale_row(db):
     ]
 
 
+@pytest.mark.parametrize(
+    ("kind", "code", "value"),
+    [("CHAR(2)", "'7'", "STRING"), ("BINARY(1)", "x'37'", "BYTES")],
+)
+def test_a_lookup_takes_values_of_any_length_to_a_fixed_length_key(db, kind, code, value):
+    db.sql(f"CREATE TABLE codes (code {kind} PRIMARY KEY NOT ENFORCED, shop INT)")
+    db.sql(f"INSERT INTO codes VALUES ({code}, 1)")
+    submit(
+        db,
+        "INSERT INTO by_shop SELECT c.shop, amount FROM events JOIN codes c "
+        f"ON amount > 0 AND (code = CAST(CAST(amount AS STRING) AS {value}) AND c.shop > 0)",
+    )
+    db.sql("INSERT INTO events VALUES (0, 7), (0, 777)")
+    run_due(db)
+    assert db.table("by_shop").scan().fetchall() == [(1, 7)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("STRING", "INT"), ("TIMESTAMP(6)", "TIMESTAMP(3)"), ("DECIMAL(5, 2)", "DECIMAL(9, 1)")],
+)
+def test_a_target_whose_key_type_would_merge_keys_is_refused(db, old, new):
+    db.sql(f"CREATE TABLE a (id {old} PRIMARY KEY NOT ENFORCED)")
+    db.sql(f"CREATE TABLE b (id {new} PRIMARY KEY NOT ENFORCED)")
+    with pytest.raises(forebay.InvalidError, match="several keys could become one"):
+        submit(db, "INSERT INTO b SELECT * FROM a")
+    assert submit(db, "INSERT INTO a SELECT * FROM b") == "1"
+
+
 def test_a_job_stops_resumes_and_outlives_its_connection(tmp_path, db, clock):
     id_ = submit(db, ROLLUP)
     with pytest.raises(forebay.InvalidError, match="runs this statement already"):
@@ -179,6 +208,46 @@ def test_a_job_keeps_to_the_columns_that_it_began_with(tmp_path, db, clock):
 
 
 @pytest.mark.parametrize(
+    ("amount", "options"),
+    [("BIGINT NOT NULL", ""), ("BIGINT", "WITH ('table.merge-engine' = 'first_row')")],
+)
+def test_a_job_outlives_a_new_column_in_a_target_that_takes_only_whole_rows(db, amount, options):
+    db.sql(f"CREATE TABLE whole (shop INT PRIMARY KEY NOT ENFORCED, amount {amount}) {options}")
+    statement = "INSERT INTO whole SELECT * FROM events"
+    id_ = submit(db, statement)
+    run_due(db)
+    db.sql("ALTER TABLE whole ADD note STRING")
+    db.sql("INSERT INTO events VALUES (1, 2)")
+    db.sql("STOP JOB ? WITH DRAIN", [id_])
+    db.sql("INSERT INTO events VALUES (3, 4)")
+    assert submit(db, statement) == id_
+    run_due(db)
+    assert sorted(db.table("whole").scan().fetchall()) == [(1, 2, None), (3, 4, None)]
+
+
+def test_a_stopped_job_is_neither_doubled_nor_resumed_under_other_terms(db):
+    id_ = submit(db, ROLLUP)
+    db.sql("STOP JOB ?", [id_])
+    elsewhere = db.cursor()
+    elsewhere.sql("SET 'table.local-time-zone' = 'Asia/Tokyo'")
+    with pytest.raises(forebay.InvalidError, match="other settings"):
+        submit(elsewhere, ROLLUP)
+    assert submit(db, ROLLUP.replace("events", "`events`")) == id_
+
+
+def test_a_stopped_job_that_retention_has_passed_says_how_to_start_anew(db, clock):
+    db.sql("ALTER TABLE events SET ('table.log.ttl' = '1s', 'snapshot.time-retained' = '1s')")
+    db.sql("STOP JOB ?", [submit(db, ROLLUP)])
+    for _ in range(4):
+        db.sql("INSERT INTO events VALUES (1, 1)")
+        clock.advance(200)
+        run_due(db)
+    with pytest.raises(forebay.ExpiredError, match="give its source a new alias"):
+        submit(db, ROLLUP)
+    assert submit(db, f"{ROLLUP} AS again") == "2"
+
+
+@pytest.mark.parametrize(
     ("statement", "reason"),
     [
         ("INSERT INTO events SELECT shop, amount FROM orders", "neither removes nor retracts"),
@@ -207,12 +276,15 @@ def test_a_job_keeps_to_the_columns_that_it_began_with(tmp_path, db, clock):
         ),
         ("INSERT INTO by_shop SELECT shop FROM events", "has 1 value in a row"),
         ("INSERT INTO by_shop (total) SELECT amount FROM events", "key column 'shop'"),
+        ("INSERT INTO firsts (shop) SELECT shop FROM events", "takes no partial write"),
+        ("INSERT INTO wide SELECT s.*, id FROM orders JOIN shops s USING (shop)", "share a key"),
         ("INSERT INTO events SELECT * FROM events", "feed its own source"),
         ("STOP JOB '7'", "there is no job '7'"),
     ],
 )
 def test_a_job_that_could_not_be_right_is_refused(db, statement, reason):
     columns = "(shop INT PRIMARY KEY NOT ENFORCED, total BIGINT)"
+    db.sql(f"CREATE TABLE firsts {columns} WITH ('table.merge-engine' = 'first_row')")
     db.sql(f"CREATE TABLE peaks {columns} WITH ({SUM.replace('sum', 'max')})")
     db.sql(
         f"CREATE TABLE fluss_sum {columns} "

@@ -20,6 +20,8 @@ QUERIES = [
     "SELECT tag || '!', COUNT(*) FILTER (WHERE n > 5) - SUM(id) FROM t GROUP BY t.tag",
     "SELECT tag FROM t GROUP BY tag",
     "SELECT SUM(n) AS total FROM t HAVING total > 30",
+    "SELECT tag, SUM(n) AS n FROM t GROUP BY tag HAVING n > 9",
+    "SELECT n + 1 AS n, COUNT(*) FROM t GROUP BY n HAVING n < 5",
 ]
 
 
@@ -132,6 +134,11 @@ def test_startup_hints(db, streaming, hint, first):
         ("SELECT * FROM t$changelog", r"t\$changelog"),
         ("SELECT id, CURRENT_TIMESTAMP FROM t", "CURRENT_TIMESTAMP"),
         ("SELECT id FROM t WHERE RAND() < 0.5", "RAND"),
+        ("SELECT COUNT(*), NOW() FROM events", "NOW beside an aggregate"),
+        ("SELECT *, COUNT(*) FROM events GROUP BY n", r"\* beside an aggregate"),
+        ("SELECT SUM(n ORDER BY id) FROM t", "ORDER BY is not supported"),
+        ("SELECT JSON_STRING(t) FROM t", "whole row 't'"),
+        ("SELECT unlist(ARRAY[id, n]) FROM t", "UNNEST"),
         ("SELECT tag, n FROM t GROUP BY tag", "GROUP BY"),
         ("SELECT nn FROM t", "Unknown column 'nn'"),
         ("SELECT * FROM t /*+ OPTIONS('scan.startup.mod' = 'full') */", "Did you mean"),
@@ -142,6 +149,7 @@ def test_startup_hints(db, streaming, hint, first):
 )
 def test_what_cannot_be_incremental_is_refused_by_name(db, streaming, query, named):
     db.sql("INSERT INTO t (id) VALUES (1)")
+    db.sql("CREATE TABLE events (n INT)")
     with pytest.raises(forebay.InvalidError, match=named):
         streaming.sql(query)
 

@@ -2,6 +2,7 @@
 
 from enum import Enum, auto
 
+from forebay.catalog.types import INTEGERS, TEMPORALS, DataType
 from forebay.errors import InvalidError
 from forebay.merge import Plan
 from forebay.merge.functions import LAST_NON_NULL, LAST_VALUE
@@ -58,7 +59,19 @@ def choose(source: Plan, target: Plan, copied: dict[str, str], doubt: str | None
             f"several rows could share a key there. Put {', '.join(source.table.primary_key)} in "
             "its primary key, unchanged"
         )
+    for name in (name for name in target.table.primary_key if name in copied):
+        old, new = source.table.column(copied[name]), target.table.column(name)
+        if old.name in source.table.primary_key and not _keeps_apart(old.type, new.type):
+            raise refusal(f"several keys could become one there. Make '{name}' {old.type}")
     is_same = set(key) == set(source.table.primary_key)
     if doubt and (not is_same or target.sequence):
         raise refusal(f"{doubt}. Give it exactly the source's key, and no 'sequence.field'")
     return Delivery.BY_KEY if doubt else Delivery.UPSERT if is_same else Delivery.REPLACE
+
+
+def _keeps_apart(old: DataType, new: DataType) -> bool:
+    """Whether two values still differ once converted. One that is too large fails the write."""
+    if new.root == "STRING" or (old.root in INTEGERS and new.root in INTEGERS | {"DECIMAL"}):
+        return True
+    is_coarser = new.size < old.size if old.root in TEMPORALS else new.scale < old.scale
+    return new.root == old.root and not is_coarser

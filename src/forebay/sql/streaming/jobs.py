@@ -9,12 +9,15 @@ from typing import Any
 from sqlglot import exp
 
 from forebay.catalog.job import Job
-from forebay.errors import InvalidError, NotFoundError
+from forebay.errors import ExpiredError, InvalidError, NotFoundError
 from forebay.read.feed import Feed
 from forebay.sql.session import Output, Session
 from forebay.sql.streaming import shape
-from forebay.sql.streaming.pipeline import Pipeline
+from forebay.sql.streaming.pipeline import Pipeline, tables_of
 from forebay.sql.words import Words
+from forebay.warehouse.jobs import job_position
+
+_START_ANEW = "For a new job, which may write the same rows again, give its source a new alias."
 
 
 def start(session: Session, text: str, insert: exp.Insert, params: Sequence[Any]) -> Output:
@@ -23,23 +26,23 @@ def start(session: Session, text: str, insert: exp.Insert, params: Sequence[Any]
     if not all(map(_can_be_stored, params)):
         raise InvalidError("a job's parameters must be text, numbers or booleans. Use literals.")
     with session.jobs.paused():
-        pipeline = Pipeline(session, insert, params)
-        source = pipeline.tables[1]
-        point = shape.starting_point(session, shape.source_of(pipeline.select))
+        tables = tables_of(session, insert)
+        point = shape.starting_point(session, shape.source_of(insert.expression.unnest()))
         job = Job(
             id=str(warehouse.catalog.next_job),
             statement=text.strip().rstrip("; \n"),
             params=list(params),
             database=session.database,
             settings=dict(session.settings),
-            tables=[(table.id, len(table.columns)) for table in pipeline.tables],
-            start=Feed(partial(warehouse.open, source), point).position.text(source),
+            tables=[(table.id, len(table.columns)) for table in tables],
+            start=Feed(partial(warehouse.open, tables[1]), point).position.text(tables[1]),
             created=warehouse.env.now(),
         )
         if twin := next((j for j in warehouse.catalog.jobs if _gist(j) == _gist(job)), None):
-            if not twin.stopped:
-                raise InvalidError(f"job {twin.id} runs this statement already. See SHOW JOBS.")
+            _check_resumable(session, twin)
             job = replace(twin, stopped=False)
+        else:
+            Pipeline(session, insert, params)  # which refuses a job that could not be right
         warehouse.save_job(job)
     session.jobs.start(session)
     return Output.of({"job_id": [job.id]})
@@ -52,8 +55,29 @@ def _can_be_stored(value: object) -> bool:
 def _gist(job: Job) -> object:
     """What two jobs share if they would write the same rows."""
     words = Words(job.statement).remaining()
-    written = [(w.kind, w.text if w.kind == "string" else w.text.lower()) for w in words]
-    return written, job.params, job.settings, [table for table, _ in job.tables]
+    written = [repr(word.text) if word.kind == "string" else word.text.lower() for word in words]
+    return written, job.params, [table for table, _ in job.tables]
+
+
+def _check_resumable(session: Session, job: Job) -> None:
+    if not job.stopped:
+        raise InvalidError(f"job {job.id} runs this statement already. See SHOW JOBS.")
+    own = replace(session, settings=job.settings)
+    if (own.zone, own.source) != (session.zone, session.source):
+        settings = ", ".join(f"'{key}' = '{value}'" for key, value in job.settings.items())
+        raise InvalidError(
+            f"the stopped job {job.id} has this statement, but other settings. To resume it, set "
+            f"only {settings}. {_START_ANEW}"
+        )
+    warehouse = session.warehouse
+    source = warehouse.catalog.by_id(job.source)
+    try:
+        Feed(partial(warehouse.open, source), job_position(warehouse, job).text(source)).poll()
+    except ExpiredError:
+        raise ExpiredError(
+            f"job {job.id} cannot resume, since the retention of table '{source}' has passed its "
+            f"position. {_START_ANEW}"
+        ) from None
 
 
 def stop(session: Session, words: Words) -> None:
@@ -69,3 +93,4 @@ def stop(session: Session, words: Words) -> None:
         if drains and not job.stopped:
             session.jobs.drain(job)
         session.warehouse.save_job(replace(job, stopped=True))
+        session.jobs.forget(job)

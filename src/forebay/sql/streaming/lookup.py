@@ -7,6 +7,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from forebay.catalog.definition import Definition
+from forebay.catalog.types import DataType
 from forebay.catalog.values import conform
 from forebay.errors import InvalidError
 from forebay.sql.dialect import parse_predicate, table_options
@@ -32,10 +33,9 @@ class Lookup:
                 f"a job can join '{table}' only by lookup. Join a primary-key table, with an "
                 "equality on each column of its key."
             )
-        types = (str(table.column(n).type).removesuffix(" NOT NULL") for n in table.primary_key)
-        casts = [parse_predicate(f"TRY_CAST(NULL AS {type_})") for type_ in types]
-        for name, cast in zip(table.primary_key, casts, strict=True):
-            cast.set("this", known[name.lower()].copy())
+        casts = [
+            _as_key(known[name.lower()], table.column(name).type) for name in table.primary_key
+        ]
         self._keys = exp.Select(
             expressions=casts,
             from_=select.args["from_"].copy(),
@@ -48,8 +48,7 @@ class Lookup:
             name.name.lower(): exp.column(name.name, quoted=True)
             for name in join.args.get("using") or ()
         }
-        condition = (join.args.get("on") or exp.true()).unnest()
-        for part in condition.flatten() if isinstance(condition, exp.And) else [condition]:
+        for part in _conjuncts(join.args.get("on") or exp.true()):
             sides = [part.this.unnest(), part.expression.unnest()] if type(part) is exp.EQ else []
             for own, other in zip(sides, sides[::-1], strict=True):
                 if self._owns(own) and not any(map(self._owns, other.walk())):
@@ -73,3 +72,21 @@ class Lookup:
             batches = pinned.lookup(to_keys(self._table, keys, zone=session.zone))
             found += (conform(batch, self._schema) for batch in batches)
         return pa.concat_batches(found)
+
+
+def _conjuncts(condition: exp.Expr) -> list[exp.Expr]:
+    condition = condition.unnest()
+    if not isinstance(condition, exp.And):
+        return [condition]
+    return [*_conjuncts(condition.this), *_conjuncts(condition.expression)]
+
+
+def _as_key(value: exp.Expr, key: DataType) -> exp.Expr:
+    """NULL if no key can equal it. A cast to CHAR would pad it, which a stored key is not."""
+    name = f"VARCHAR({key.size})" if key.root == "CHAR" else str(key).removesuffix(" NOT NULL")
+    cast = parse_predicate(f"TRY_CAST(NULL AS {name})")
+    cast.set("this", value.copy())
+    if key.root == "BINARY":
+        length = exp.Anonymous(this="octet_length", expressions=[cast.copy()])
+        return exp.case().when(length.eq(key.size), cast)
+    return cast

@@ -8,20 +8,21 @@ import pyarrow as pa
 from sqlglot import exp
 
 from forebay.catalog.cast import cast
+from forebay.catalog.definition import Definition
 from forebay.catalog.values import conform
 from forebay.errors import InvalidError
 from forebay.kernels import Flags, Positions
 from forebay.kernels.arrays import all_of_kind, kinds_of
 from forebay.kernels.changes import DELETE, UPDATE_BEFORE
-from forebay.merge import Plan
-from forebay.merge.plan import KIND
-from forebay.merge.records import is_add, with_kind_names
+from forebay.merge import Plan, Records
+from forebay.merge.plan import KIND, ColumnList
+from forebay.merge.records import check_column_list, is_add, with_kind_names
 from forebay.sql import dml
 from forebay.sql.session import Session
 from forebay.sql.streaming import shape
 from forebay.sql.streaming.delivery import Delivery, choose
 from forebay.sql.streaming.lookup import Lookup
-from forebay.sql.streaming.projection import Projection
+from forebay.sql.streaming.projection import Projection, run_over
 
 
 class Pipeline:
@@ -34,65 +35,68 @@ class Pipeline:
     ) -> None:
         """`widths` says how many columns of each table count, if not all."""
         self._session, self._params = session, params
-        self.select = select = _row_by_row(session, insert)
+        self._select = select = _row_by_row(session, insert)
         self._source = shape.source_of(select).alias_or_name
-        nodes = [shape.source_of(select), *(join.this for join in select.args.get("joins") or ())]
-        self.tables = [
-            dml.target(session, insert),
-            *(shape.definition_of(session, n) for n in nodes),
-        ]
+        self.tables = tables_of(session, insert)
         schemas = [
             pa.schema(list(table.schema)[: widths[at] if widths else None])
             for at, table in enumerate(self.tables)
         ]
         target, source = (session.warehouse.open(table).hot.plan for table in self.tables[:2])
-        self.schema = schemas[1].insert(0, KIND)
+        self.schema, self._target_width = schemas[1].insert(0, KIND), len(schemas[0])
         self._names = dml.written_columns(target, insert)
         if not isinstance(insert.this, exp.Schema):
-            self._names = self._names[: len(schemas[0])]
+            self._names = self._names[: self._target_width]
         self._lookups = [
             Lookup(select, at, table, schemas[at + 2]) for at, table in enumerate(self.tables[2:])
         ]
         self._projection = Projection(session, select, params)
         nothing = pa.RecordBatch.from_pylist([], self.schema)
-        width = self._projection.rows(nothing, self._joined(nothing))[0].num_columns - 1
+        given = self._joined(nothing)
+        width = run_over(session, select, params, given).num_columns
         dml.check_width(target.table, self._names, width)
-        self._copied = self._copied_columns(dict(zip(nodes, schemas[1:], strict=True)))
+        self._copied = self._copied_columns(given)
         self._delivery = choose(source, target, self._copied, self._doubt(source))
-        self._check_columns(target)
+        self._check_columns(target, schemas[0].names)
 
-    def _copied_columns(self, schemas: dict[exp.Table, pa.Schema]) -> dict[str, str]:
+    def _copied_columns(self, given: dict[str, pa.RecordBatch]) -> dict[str, str]:
         """The source's column, for each written column that is a plain copy of one."""
-        own = {name.lower(): name for name in self.schema.names[1:]}
-        origins: list[str | None] = []
-        for item in (item.unalias().unnest() for item in self.select.expressions):
-            qualifier = item.text("table").lower()
-            is_own = qualifier in ("", self._source.lower())
-            if not item.is_star:
-                is_plain = isinstance(item, exp.Column) and is_own
-                origins.append(own.get(item.name.lower()) if is_plain else None)
-                continue
-            if any((item.find(exp.Star) or item).args.values()):
-                shape.refuse("changing what * stands for")
-            origins += own.values() if is_own else ()
-            for node, schema in list(schemas.items())[1:]:
-                shared = (
-                    0 if qualifier or not node.parent else len(node.parent.args.get("using") or ())
-                )
-                if qualifier in ("", node.alias_or_name.lower()):
-                    origins += [None] * (len(schema) - shared)
+        origins = [each for item in self._select.expressions for each in self._origins(item, given)]
         return {name: origin for name, origin in zip(self._names, origins, strict=False) if origin}
+
+    def _origins(self, item: exp.Expr, given: dict[str, pa.RecordBatch]) -> list[str | None]:
+        """For each column that an item of the select list gives, the source's that it copies."""
+        item = item.unalias().unnest()
+        is_own = item.text("table").lower() in ("", self._source.lower())
+        own = {name.lower(): name for name in self.schema.names[1:] if is_own}
+        if not item.is_star:
+            return [own.get(item.name.lower()) if isinstance(item, exp.Column) else None]
+        if any((item.find(exp.Star) or item).args.values()):
+            shape.refuse("changing what * stands for")
+        alone = self._select.select(item.copy(), append=False)
+        width = run_over(self._session, alone, self._params, given).num_columns
+        return [*own.values(), *[None] * (width - len(own))]
 
     def _doubt(self, source: Plan) -> str | None:
         if self._lookups:
             return "a lookup may find another row the second time"
-        if name := shape.volatile_call(self._session, self.select):
+        if name := shape.volatile_call(self._session, self._select):
             return f"{name} gives another value the second time"
         return None if source.before_images else "the source's 'table.changelog.image' is 'WAL'"
 
-    def _check_columns(self, target: Plan) -> None:
-        for name in set(target.table.primary_key) - set(self._names):
-            raise InvalidError(f"a write to '{target.table}' must include the key column '{name}'.")
+    def _check_columns(self, target: Plan, columns: list[str]) -> None:
+        """Refuse now a column list that would make every write fail."""
+        omitted = {name: np.ones(1, np.bool_) for name in columns if name not in self._names}
+        check_column_list(target, Records(target.blank, omitted=omitted), None)
+
+    def filled(self, records: pa.RecordBatch, target: Plan) -> pa.RecordBatch:
+        """A target that takes only whole rows gets NULL in columns added since the job began."""
+        rules = (rule for rule in target.rules if rule.name != target.auto_increment)
+        is_nullable = all(rule.column.type.nullable for rule in rules)
+        if target.column_list is not ColumnList.PARTIAL_WRITE or not is_nullable:
+            for added in list(target.table.schema)[self._target_width :]:
+                records = records.append_column(added, pa.nulls(records.num_rows, added.type))
+        return records
 
     def _joined(self, changes: pa.RecordBatch) -> dict[str, pa.RecordBatch]:
         given = {self._source: changes.remove_column(0)}
@@ -105,9 +109,8 @@ class Pipeline:
         names, delivery = [KIND.name, *self._names], self._delivery
         if delivery is Delivery.BY_KEY:
             return with_kind_names(self._by_key(changes))
-        if (
-            delivery is Delivery.APPEND
-        ):  # as with a log table, a dropped partition takes nothing back
+        if delivery is Delivery.APPEND:
+            # As with a log table, a dropped partition takes nothing back.
             changes = changes.filter(is_add(kinds_of(changes)))
         rows = self._projection.changes(changes, self._joined(changes)).rename_columns(names)
         if delivery is Delivery.APPEND:
@@ -140,10 +143,16 @@ class Pipeline:
         return pa.record_batch({KIND.name: kinds, **typed})
 
 
+def tables_of(session: Session, insert: exp.Insert) -> list[Definition]:
+    """The target, the source, and then each joined table."""
+    nodes = shape.tables_of(_row_by_row(session, insert))
+    return [dml.target(session, insert), *(shape.definition_of(session, node) for node in nodes)]
+
+
 def _row_by_row(session: Session, insert: exp.Insert) -> exp.Select:
     if insert.args.get("with_"):
         shape.refuse("WITH")
-    select = shape.plain_select(insert.expression.copy())
+    select = shape.plain_select(session, insert.expression.copy())
     calls = shape.aggregates_in(session, select)
     if calls or select.args.get("group") or select.args.get("having"):
         raise InvalidError(

@@ -1,6 +1,6 @@
 """Runs a query that takes each row by itself over a batch of changes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,16 @@ from forebay.sql.streaming.shape import source_of
 _ROW = "$row"
 
 
+def whole(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
+    return pa.concat_batches([pa.RecordBatch.from_pylist([], schema), *batches])
+
+
 def run_over(
     session: Session, select: exp.Select, params: Sequence[Any], given: Mapping[str, pa.RecordBatch]
 ) -> pa.RecordBatch:
     """The whole result, with these rows in place of the tables of these aliases."""
     output = Query(session, select, params, given).run()
-    return pa.concat_batches([pa.RecordBatch.from_pylist([], output.schema), *output.batches])
+    return whole(output.schema, output.batches)
 
 
 class Projection:
@@ -34,8 +38,10 @@ class Projection:
         self._source = source_of(select).alias_or_name
         self._select = select.copy()
         row = exp.column(_ROW, self._source, quoted=True)
-        self._select.set("expressions", [row, *self._select.expressions])
-        self._select.order_by(exp.Literal.number(1), copy=False)
+        self._select.set("expressions", [*self._select.expressions, row])
+        self._select.order_by(row.copy(), copy=False)
+        if self._select.args.get("group"):
+            self._select.group_by(row.copy(), copy=False)
 
     def rows(
         self, changes: pa.RecordBatch, joined: Mapping[str, pa.RecordBatch] = {}
@@ -44,7 +50,7 @@ class Projection:
         numbers = pa.array(np.arange(changes.num_rows, dtype=np.int32))
         given = {**joined, self._source: changes.set_column(0, _ROW, numbers)}
         result = run_over(self._session, self._select, self._params, given)
-        origins = result.column(0)
+        origins = result.column(result.num_columns - 1)
         wanted = [at for at, name in enumerate(result.schema.names) if name != _ROW]  # `*` has it
         kinds = changes.column(0).take(origins)
         return result.select(wanted).add_column(0, KIND, kinds), origins.to_numpy()

@@ -24,7 +24,7 @@ _RETRY_AFTER = 5000
 class JobRunner:
     def __init__(self) -> None:
         self._session: Session | None = None
-        self._lock, self._queue = threading.RLock(), threading.Lock()
+        self._lock, self._queue = threading.Lock(), threading.Lock()
         self._tasks: dict[str, Task] = {}
         self._retries: dict[str, int] = {}
         self._thread: threading.Thread | None = None
@@ -107,6 +107,10 @@ class JobRunner:
         moved = task.step()
         self._tasks[job.id] = task
         return moved
+
+    def forget(self, job: Job) -> None:
+        """Let go of the files that a stopped job has open. Call while paused."""
+        self._tasks.pop(job.id, None)
 
     def drain(self, job: Job) -> None:
         """Bring a job up to the commit of its source that is now the last. Call while paused."""

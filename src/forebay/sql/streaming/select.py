@@ -20,7 +20,7 @@ from forebay.sql.streaming.totals import Totals
 
 
 def follow(session: Session, tree: exp.Expr, params: Sequence[Any]) -> Output:
-    select = shape.plain_select(tree)
+    select = shape.plain_select(session, tree)
     if select.args.get("joins"):
         shape.refuse("JOIN in a SELECT")
     source = shape.source_of(select)

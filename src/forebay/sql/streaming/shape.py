@@ -21,6 +21,7 @@ MODE, TIMESTAMP = "scan.startup.mode", "scan.startup.timestamp"
 _MODES = ("full", "earliest", "latest", "timestamp")
 _CLAUSES = {"expressions", "from_", "where", "group", "having", "joins"}
 _CLAUSE_NAMES = {"order": "ORDER BY", "laterals": "LATERAL", "windows": "WINDOW"}
+_UNNESTING = ("generate_subscripts", "regexp_split_to_table", "unlist", "unnest")
 _NODES: dict[type[exp.Expr], str] = {
     exp.Window: "OVER",
     exp.Unnest: "UNNEST",
@@ -31,6 +32,7 @@ _NODES: dict[type[exp.Expr], str] = {
     exp.Pivot: "PIVOT",
     exp.TableSample: "TABLESAMPLE",
     exp.Distinct: "DISTINCT",
+    exp.Order: "ORDER BY",
 }
 
 
@@ -45,7 +47,7 @@ def reads_a_table(tree: exp.Expr) -> bool:
     return any(map(is_stored, tree.find_all(exp.Table)))
 
 
-def plain_select(tree: exp.Expr) -> exp.Select:
+def plain_select(session: Session, tree: exp.Expr) -> exp.Select:
     """The query as one SELECT, of which every table is stored and named in FROM or JOIN."""
     while isinstance(tree, exp.Subquery) and tree.is_wrapper:
         tree = tree.this
@@ -57,7 +59,7 @@ def plain_select(tree: exp.Expr) -> exp.Select:
         refuse(_NODES[type(node)])
     if any(query is not tree for query in tree.find_all(exp.Query, exp.Values)):
         refuse("a subquery")
-    if any(call.name.lower() == "unnest" for call in tree.find_all(exp.Anonymous)):
+    if any(call.name.lower() in _UNNESTING for call in tree.find_all(exp.Anonymous)):
         refuse("UNNEST")
     for table in tree.find_all(exp.Table):
         if not is_stored(table):
@@ -71,12 +73,28 @@ def plain_select(tree: exp.Expr) -> exp.Select:
         raise InvalidError("a streaming query needs the name of a table after FROM and each JOIN.")
     if source_of(tree).args.get("version"):
         refuse("FOR SYSTEM_TIME AS OF on the source")
+    _check_no_whole_row(session, tree)
     return tree
+
+
+def _check_no_whole_row(session: Session, select: exp.Select) -> None:
+    """DuckDB takes a table's name for its row, which here has a column of our own too."""
+    alias, tables = source_of(select).alias_or_name.lower(), tables_of(select)
+    names = [name for table in tables for name in definition_of(session, table).schema.names]
+    if alias not in map(str.lower, [*names, *(item.alias for item in select.expressions)]):
+        for column in select.find_all(exp.Column):
+            if not column.table and column.name.lower() == alias:
+                refuse(f"the whole row '{column.name}' as a value")
 
 
 def source_of(select: exp.Select) -> exp.Table:
     source: exp.Table = select.args["from_"].this
     return source
+
+
+def tables_of(select: exp.Select) -> list[exp.Table]:
+    """The source, and then each joined table."""
+    return [source_of(select), *(join.this for join in select.args.get("joins") or ())]
 
 
 def definition_of(session: Session, table: exp.Table) -> Definition:

@@ -30,9 +30,9 @@ class Task:
         before, changes = feed.position, feed.take(self._pipeline.schema)
         if feed.position == before:
             return False
-        records = [self._pipeline.records(changes)] if changes.num_rows else []
+        writer, pipeline = session.warehouse.writer(self._target), self._pipeline
+        records = [pipeline.filled(pipeline.records(changes), writer.plan)] if len(changes) else []
         bookmark = Bookmark(self._job.bookmark, self._saved, feed.position.text(feed.definition))
-        writer = session.warehouse.writer(self._target)
         write(writer, records, session.source, session.zone, bookmark=bookmark)
         self._saved = bookmark.new
         return True

@@ -1,12 +1,17 @@
 """COUNT, SUM and AVG, kept up to date from changes alone.
 
-Three steps. A projection computes each change's group and the aggregates' arguments. Those are
-added to a table of counters per group. A second projection computes the select list and HAVING
-from the totals before and after. It needs no grouping, since each group keeps one of its rows.
+`SELECT UPPER(tag), SUM(n) * 2 FROM t WHERE n > 0 GROUP BY UPPER(tag)` takes three steps:
+
+    inner   SELECT UPPER(tag) AS g0, tag AS k0, n AS a0 FROM t WHERE n > 0
+    tally   adds `a0` to the counters of group `g0`, and gives its totals before and after
+    outer   SELECT UPPER(tag), $total0 * 2 FROM t GROUP BY UPPER(tag), $total0
+
+The outer query groups each row by itself. It is given `k0` of one row of the group, and keeps
+GROUP BY and HAVING so that each name in it means what it does in batch mode.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from sqlglot import exp
@@ -15,12 +20,14 @@ from forebay.kernels.changes import DELETE, INSERT, UPDATE_AFTER, UPDATE_BEFORE
 from forebay.merge.plan import KIND
 from forebay.sql.duck import duck_errors
 from forebay.sql.session import Session
-from forebay.sql.streaming.projection import Projection, run_over
-from forebay.sql.streaming.shape import aggregates_in, refuse, source_of
+from forebay.sql.streaming.counters import ROWS, Counters
+from forebay.sql.streaming.projection import Projection, run_over, whole
+from forebay.sql.streaming.shape import aggregates_in, refuse, source_of, volatile_call
 
-_IS_ADD = f'"{KIND.name}" IN ({INSERT}, {UPDATE_AFTER})'
-# An infinity or a NaN cannot be taken back out of a sum, so they are counted beside it.
-_NOT_FINITE = {"nan": "isnan({})", "high": "{} = 'inf'", "low": "{} = '-inf'"}
+
+class _Aggregate(NamedTuple):
+    function: str
+    argument: exp.Expr
 
 
 class Totals:
@@ -28,146 +35,148 @@ class Totals:
         self, session: Session, select: exp.Select, params: Sequence[Any], nothing: pa.RecordBatch
     ) -> None:
         """`nothing` is an empty batch of the source's changes."""
+        if any(item.is_star for item in select.expressions):
+            refuse("* beside an aggregate or GROUP BY")
         alias, rows = source_of(select).alias_or_name, nothing.remove_column(0)
-        outer, calls = _without_aggregates(session, select)
-        self.schema = run_over(session, select, params, {alias: rows}).schema.insert(0, KIND)
-        groups = _groups(select, rows.schema)
+        outer, aggregates = _over_totals(session, select)
+        if name := volatile_call(session, outer):
+            refuse(f"{name} beside an aggregate or in GROUP BY")
+        self._schema = run_over(session, select, params, {alias: rows}).schema.insert(0, KIND)
         named = {name.name.lower() for name in outer.find_all(exp.Identifier)}
-        is_starred = outer.find(exp.Star) is not None
-        self._kept = [name for name in rows.schema.names if is_starred or name.lower() in named]
-        items = {f"g{at}": group for at, group in enumerate(groups)}
-        items |= {f"k{at}": exp.column(n, alias, quoted=True) for at, n in enumerate(self._kept)}
-        items |= {f"a{at}": argument for at, (_, argument) in enumerate(calls)}
+        columns = [name for name in rows.schema.names if name.lower() in named]
+
+        groups = _numbered("g", _groups(select, rows.schema))
+        kept = _numbered("k", [exp.column(name, alias, quoted=True) for name in columns])
+        arguments = _numbered("a", [each.argument for each in aggregates])
+        items = groups | kept | arguments
         inner = exp.Select(
             expressions=[item.copy().as_(f"${name}", quoted=True) for name, item in items.items()],
             from_=select.args["from_"].copy(),
             where=select.args.get("where") and select.args["where"].copy(),
         )
-        self._names = [KIND.name, *items]
-        self._inner = Projection(session, inner, params)
+        self._inner, self._inputs = Projection(session, inner, params), [KIND.name, *items]
         self._outer = Projection(session, outer, params)
+        self._outputs = [KIND.name, *columns, *map(_total_name, range(len(aggregates)))]
+        functions = {name: each.function for name, each in zip(arguments, aggregates, strict=True)}
+        self._tally = _Tally(session, self._input(nothing), list(groups), list(kept), functions)
 
-        example = self._inner.rows(nothing)[0].rename_columns(self._names)
-        self._counters = {"n": _net_count("true")}
-        totals = [self._total(f, f"a{at}", example.schema) for at, (f, _) in enumerate(calls)]
-        self._cursor = session.duck.get().cursor("", session.zone)
-        self._prepare([f"g{at}" for at in range(len(groups))], totals, example)
+    def _input(self, changes: pa.RecordBatch) -> pa.RecordBatch:
+        return self._inner.rows(changes)[0].rename_columns(self._inputs)
 
-    def _total(self, function: str, argument: str, schema: pa.Schema) -> str:
-        """Add the counters of one aggregate, and return its value in terms of them."""
-        count, total, kind = f"{argument}_n", f"{argument}_sum", schema.field(argument).type
-        self._counters[count] = _net_count(f"{argument} IS NOT NULL")
-        if function == "COUNT":
-            return count
-        counted, value = "true", total if function == "SUM" else f"{total} // nullif({count}, 0)"
-        if pa.types.is_floating(kind):
-            counted, nan, high, low = f"isfinite({argument})", *(argument + n for n in _NOT_FINITE)
-            for name, test in _NOT_FINITE.items():
-                self._counters[argument + name] = _net_count(test.format(argument))
-            value = (
-                f"CASE WHEN {nan} > 0 OR ({high} > 0 AND {low} > 0) THEN 'nan' WHEN {high} > 0 "
-                f"THEN 'inf' WHEN {low} > 0 THEN '-inf' ELSE {value} END"
-            )
-        elif not pa.types.is_decimal(kind):
-            value = f"CAST({value} AS BIGINT)"
-        added, taken = (
-            f"coalesce(sum({argument}) FILTER ({counted} AND {side}), 0)"
-            for side in (_IS_ADD, f"NOT {_IS_ADD}")
-        )
-        self._counters[total] = f"{added} - {taken}"
-        return f"CASE WHEN {count} > 0 THEN {value} END"
+    def changes(self, changes: pa.RecordBatch) -> pa.RecordBatch:
+        """What these changes of the source do to the result."""
+        totals = self._tally.add(self._input(changes)).rename_columns(self._outputs)
+        return self._outer.changes(totals).rename_columns(self._schema.names).cast(self._schema)
 
-    def _prepare(self, groups: list[str], totals: list[str], example: pa.RecordBatch) -> None:
-        kept, counters = [f"k{at}" for at in range(len(self._kept))], self._counters
+
+class _Tally:
+    """A table in DuckDB, with each group's counters."""
+
+    def __init__(
+        self,
+        session: Session,
+        example: pa.RecordBatch,
+        groups: list[str],
+        kept: list[str],
+        functions: dict[str, str],
+    ) -> None:
+        """The names are of columns of `example`. `functions` has the aggregate of each argument."""
+        counters = Counters()
+        totals = [counters.total(f, name, example[name].type) for name, f in functions.items()]
         firsts = (f"first({name}) AS {name}" for name in kept)
-        sums = (f"{sql} AS {name}" for name, sql in counters.items())
-        delta = f"SELECT {', '.join([*groups, *firsts, *sums])} FROM changes GROUP BY ALL"
+        deltas = (f"{sql} AS {name}" for name, sql in counters.deltas.items())
+        delta = f"SELECT {', '.join([*groups, *firsts, *deltas])} FROM changes GROUP BY ALL"
         same = " AND ".join(f"d.{g} IS NOT DISTINCT FROM t.{g}" for g in groups) or "true"
+        fewest = 1 if groups else 0  # without GROUP BY, there is a total of no rows too
 
         def side(kind: int, counter: str) -> str:
-            items = [*(f"d.{k}" for k in kept), *(f"{counter.format(c)} AS {c}" for c in counters)]
-            return (
-                f"SELECT d.rowid AS id, {kind} AS kind, {', '.join(items)} "
-                f"FROM delta d LEFT JOIN totals t ON {same}"
-            )
+            values = (f"{counter.format(name)} AS {name}" for name in counters.deltas)
+            items = ["d.rowid AS id", f"{kind} AS kind", *(f"d.{name}" for name in kept), *values]
+            return f"SELECT {', '.join(items)} FROM delta d LEFT JOIN totals t ON {same}"
 
-        sides = side(UPDATE_BEFORE, "t.{0}"), side(UPDATE_AFTER, "d.{0} + coalesce(t.{0}, 0)")
-        self._pairs = f"""
+        before, after = (
+            side(UPDATE_BEFORE, "t.{0}"),
+            side(UPDATE_AFTER, "d.{0} + coalesce(t.{0}, 0)"),
+        )
+        # A side by itself is an insert or a delete, and two with the same totals are no change.
+        self._differences = f"""
             CREATE OR REPLACE TEMP TABLE delta AS {delta};
             SELECT CAST(CASE WHEN count(*) OVER (PARTITION BY id) = 2 THEN kind
                 WHEN kind = {UPDATE_AFTER} THEN {INSERT} ELSE {DELETE} END AS TINYINT),
                 {", ".join([*kept, *totals])}
-            FROM ({" UNION ALL ".join(sides)}) WHERE n {">" if groups else ">="} 0
+            FROM ({before} UNION ALL {after}) WHERE {ROWS} >= {fewest}
             QUALIFY count(*) OVER (PARTITION BY {", ".join(["id", *totals])}) = 1 ORDER BY id, kind
         """
+        sums = ", ".join(f"{name} = t.{name} + d.{name}" for name in counters.deltas)
         self._merge = f"""
             MERGE INTO totals t USING delta d ON {same}
-            WHEN MATCHED AND {bool(groups)} AND t.n + d.n = 0 THEN DELETE
-            WHEN MATCHED THEN UPDATE SET {", ".join(f"{c} = t.{c} + d.{c}" for c in counters)}
-            WHEN NOT MATCHED AND ({not groups} OR d.n > 0) THEN INSERT
+            WHEN MATCHED AND t.{ROWS} + d.{ROWS} < {fewest} THEN DELETE
+            WHEN MATCHED THEN UPDATE SET {sums}
+            WHEN NOT MATCHED AND d.{ROWS} >= {fewest} THEN INSERT
         """
-        self._results = [KIND.name, *self._kept, *(f"$total{at}" for at in range(len(totals)))]
+        self._cursor = session.duck.get().cursor("", session.zone)
         with duck_errors():
             self._cursor.register("changes", example)
             self._cursor.execute(f"CREATE TEMP TABLE totals AS {delta} LIMIT 0")
 
-    def changes(self, changes: pa.RecordBatch) -> pa.RecordBatch:
-        """What these changes of the source do to the result."""
+    def add(self, changes: pa.RecordBatch) -> pa.RecordBatch:
+        """Returns the changes of the totals: a kind, the kept columns and each aggregate."""
         with duck_errors():
-            self._cursor.register(
-                "changes", self._inner.rows(changes)[0].rename_columns(self._names)
-            )
-            pairs = self._cursor.sql(self._pairs).to_arrow_table()
+            self._cursor.register("changes", changes)
+            differences = self._cursor.sql(self._differences).to_arrow_table()
             self._cursor.execute(self._merge)
-        batches = [pa.RecordBatch.from_pylist([], pairs.schema), *pairs.to_batches()]
-        result = self._outer.changes(pa.concat_batches(batches).rename_columns(self._results))
-        return result.rename_columns(self.schema.names).cast(self.schema)
+        return whole(differences.schema, differences.to_batches())
 
 
-def _net_count(condition: str) -> str:
-    signs = f"sum(CASE WHEN {_IS_ADD} THEN 1 ELSE -1 END) FILTER ({condition})"
-    return f"CAST(coalesce({signs}, 0) AS BIGINT)"
+def _numbered(prefix: str, items: Sequence[exp.Expr]) -> dict[str, exp.Expr]:
+    return {f"{prefix}{at}": item for at, item in enumerate(items)}
 
 
-def _without_aggregates(
-    session: Session, select: exp.Select
-) -> tuple[exp.Select, list[tuple[str, exp.Expr]]]:
-    """The query over totals, and each total's function and argument."""
-    outer, calls = select.copy(), list[tuple[str, exp.Expr]]()
-    having = outer.args.get("having")
-    outer.set("where", having and exp.Where(this=having.this))
-    outer.set("having", None)
-    outer.set("group", None)
+def _total_name(at: int) -> str:
+    return f"$total{at}"
+
+
+def _over_totals(session: Session, select: exp.Select) -> tuple[exp.Select, list[_Aggregate]]:
+    """The query with a column in place of each aggregate, and those aggregates."""
+    outer, aggregates = select.copy(), list[_Aggregate]()
+    outer.set("where", None)
+    groups = _group_list(outer)
     for call in aggregates_in(session, outer):
         function = call.name.upper()
-        whole = call.parent if isinstance(call.parent, exp.Filter) else call
         if function not in ("COUNT", "SUM", "AVG") or len(call.expressions) > 1:
             refuse(f"the aggregate function {function}")
-        argument = next((a for a in call.expressions if not a.is_star), exp.true())
-        if whole is not call:
-            argument = exp.case().when(whole.expression.this, argument)
-        whole.replace(exp.column(f"$total{len(calls)}", quoted=True))
-        calls.append((function, argument))
-    return outer, calls
+        argument = next((each for each in call.expressions if not each.is_star), exp.true())
+        total = exp.column(_total_name(len(aggregates)), quoted=True)
+        if isinstance(call.parent, exp.Filter):
+            argument = exp.case().when(call.parent.expression.this, argument)
+            call.parent.replace(total)
+        else:
+            call.replace(total)
+        aggregates.append(_Aggregate(function, argument))
+        groups.append(total.copy())
+    outer.set("group", exp.Group(expressions=groups))
+    return outer, aggregates
+
+
+def _group_list(select: exp.Select) -> list[exp.Expr]:
+    group = select.args.get("group") or exp.Group()
+    if group.args.get("all"):
+        refuse("GROUP BY ALL")
+    lists = (e.expressions if isinstance(e, exp.Tuple) else [e] for e in group.expressions)
+    return [item.unnest() for each in lists for item in each]
 
 
 def _groups(select: exp.Select, source: pa.Schema) -> list[exp.Expr]:
     """The GROUP BY list, with each position or alias replaced by what it stands for."""
-    group = select.args.get("group") or exp.Group()
-    if group.args.get("all"):
-        refuse("GROUP BY ALL")
     columns = {name.lower() for name in source.names}
     items: list[exp.Expr] = [item.unalias() for item in select.expressions]
     aliased = {item.alias.lower(): items[at] for at, item in enumerate(select.expressions)}
 
     def resolved(item: exp.Expr) -> exp.Expr:
         if item.is_int:
-            if any(each.is_star for each in select.expressions):
-                refuse("GROUP BY a position beside *")
             return items[int(item.name) - 1]
         if isinstance(item, exp.Column) and not item.table and item.name.lower() not in columns:
             return aliased.get(item.name.lower(), item)
         return item
 
-    lists = (e.expressions if isinstance(e, exp.Tuple) else [e] for e in group.expressions)
-    return [resolved(item) for each in lists for item in each]
+    return list(map(resolved, _group_list(select)))

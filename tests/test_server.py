@@ -21,7 +21,9 @@ import forebay
 from forebay.api.remote import channel, wire
 from forebay.cli.serve import configured
 from forebay.server import native
+from forebay.server.access import Tokens
 from forebay.server.service import Config, Limits
+from forebay.sql import dml
 
 SUMS = """CREATE TABLE sums (id INT PRIMARY KEY NOT ENFORCED, n BIGINT)
     WITH ('table.merge-engine' = 'aggregation', 'fields.n.agg' = 'sum')"""
@@ -101,6 +103,79 @@ def test_a_definition_whose_reply_is_lost_is_not_repeated(db, monkeypatch):
     with pytest.raises(forebay.UnknownOutcomeError, match="whole or not at all"):
         db.sql("DROP TABLE sums")
     assert db.sql("SHOW TABLES").fetchall() == []
+
+
+def test_a_refusal_after_a_lost_reply_does_not_pass_for_nothing_written(db, monkeypatch):
+    table, answer = db.table("sums"), native.answer
+
+    def answer_and_change_tokens(*arguments):
+        monkeypatch.setattr(Tokens, "are_needed", True)
+        return answer(*arguments)
+
+    monkeypatch.setattr(native, "answer", answer_and_change_tokens)
+    lose_replies(monkeypatch, 1)
+    with pytest.raises(forebay.UnknownOutcomeError, match="needs a token"):
+        table.write([{"id": 1, "n": 1}])
+
+
+def test_a_statement_that_commits_as_its_time_runs_out_succeeds(db, monkeypatch):
+    run = dml.run
+
+    def run_until_too_late(session, *arguments):
+        output = run(session, *arguments)
+        session.caller.cancel(forebay.UnavailableError("the query took too long."))
+        return output
+
+    monkeypatch.setattr(dml, "run", run_until_too_late)
+    assert str(db.sql("INSERT INTO sums VALUES (1, 5)")) == "1 row written"
+
+
+def test_a_stream_can_be_closed_while_its_server_is_away(tmp_path):
+    with served(forebay.connect(tmp_path)) as url:
+        db = forebay.connect(url)
+        db.sql(SUMS)
+        stream = db.table("sums").stream()
+    threading.Timer(0.2, stream.close).start()
+    assert list(stream) == []
+
+
+def test_a_signal_handler_can_write_while_a_stream_waits(db):
+    stream = db.table("sums").stream()
+    old = signal.signal(signal.SIGUSR1, lambda *_: db.sql("INSERT INTO sums VALUES (1, 5)"))
+    try:
+        threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
+        assert next(stream).data["n"].to_pylist() == [5]
+    finally:
+        signal.signal(signal.SIGUSR1, old)
+
+
+FORKING = """
+import os, signal, sys, forebay
+
+def in_child(work):
+    if not os.fork():
+        signal.alarm(60)
+        try:
+            print(work(), flush=True)
+        except forebay.InvalidError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+
+def insert(db):
+    return db.sql("INSERT INTO sums VALUES (1, 1)")
+
+with forebay.connect(sys.argv[1]) as db:
+    in_child(lambda: insert(db))
+in_child(lambda: insert(forebay.connect(sys.argv[1])))
+"""
+
+
+def test_a_forked_child_is_refused_and_writes_nothing(db):
+    command = [sys.executable, "-c", FORKING, db._channel.url]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert ["'spawn'" in line for line in lines] == [True, True]
+    assert db.table("sums").get(1) is None
 
 
 def test_settings_and_streams_outlive_a_restart(tmp_path):

@@ -30,6 +30,8 @@ def too_large(limit: int) -> InvalidError:
 
 def result_batches(caller: Caller, result: Result) -> Iterator[pa.RecordBatch]:
     """They end with an error once the request is cancelled, and none is kept."""
+    if not result.schema.names:  # the statement has taken effect, and must not pass for cancelled
+        return
     caller.is_endless = result._is_endless
     with caller.interrupting(result.close), disk_errors("read the result"):
         for batch in result._output.batches:

@@ -2,9 +2,9 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from typing import Any
 
@@ -30,19 +30,18 @@ class _Call:
     db: Connection
     caller: Caller
     command: dict[str, Any]
-    spool: wire.Spool = field(default_factory=wire.Spool)
+    spool: wire.Spool  # the messages that came after the command
 
     def get(self, name: str, kind: Any) -> Any:
         if not isinstance(value := self.command.get(name), kind):
-            raise InvalidError(f"the request has no valid '{name}'. Upgrade the client.")
+            raise _malformed(name)
         return value
 
-    def fields(self, name: str, *kinds: Any) -> list[Any] | None:
-        values: list[Any] | None = self.get(name, list | None)
-        if values is not None and not (
-            len(values) == len(kinds) and all(map(isinstance, values, kinds))
-        ):
-            self.get(name, ())
+    def fields(self, name: str, *kinds: Any) -> list[Any]:
+        """A list with one value of each kind, or an empty one if it is absent."""
+        values: list[Any] = self.get(name, list | None) or []
+        if values and not (len(values) == len(kinds) and all(map(isinstance, values, kinds))):
+            raise _malformed(name)
         return values
 
     @property
@@ -50,12 +49,24 @@ class _Call:
         return map(_decoded, self.spool)
 
     @property
+    def keys(self) -> pa.Table:
+        if len(self.spool) != 1:
+            raise _malformed("keys")
+        return pa.Table.from_batches(self.batches)
+
+    @property
     def table(self) -> Table:
-        id_, uuid, name = self.fields("table", int, str, str) or self.get("table", list)
+        if not (identity := self.fields("table", int, str, str)):
+            raise _malformed("table")
+        id_, uuid, name = identity
         found = self.db._session.warehouse.catalog.tables.get(id_)
         if found is None or found.uuid != uuid:
             raise NotFoundError(f"table '{name}' has been dropped.")
         return Table(self.db, found)
+
+
+def _malformed(name: str) -> InvalidError:
+    return InvalidError(f"the request has no valid '{name}'. Upgrade the client.")
 
 
 def _decoded(data: pa.Buffer) -> pa.RecordBatch:
@@ -74,7 +85,7 @@ def answer(
         with service.request(caller, context.is_cancelled) as db, wire.Spool() as spool:
             call = _Call(db, caller, command, spool)
             _receive(call, reader, service.config.limits.request_bytes)
-            with closing(_VERBS[command["verb"]](call)) as messages:
+            with closing(_messages(call)) as messages:
                 for message in messages:
                     writer.write_metadata(wire.encode(message))
         last: dict[str, Any] = {"end": True}
@@ -111,6 +122,10 @@ def _receive(call: _Call, reader: Any, limit: int) -> None:
         raise BusyError("the request broke off.")
 
 
+def _messages(call: _Call) -> Messages:
+    yield from _VERBS[call.command["verb"]](call)
+
+
 def _rows(call: _Call, result: Result, **head: object) -> Messages:
     yield {"status": result._output.status, "endless": result._is_endless, **head}
     yield pa.record_batch([pa.nulls(0, kind) for kind in result.schema.types], result.schema)
@@ -128,9 +143,8 @@ def _sql(call: _Call) -> Messages:
 
 
 def _scan(call: _Call) -> Messages:
-    yield from _rows(
-        call, call.table.scan(call.get("names", list | None), call.command.get("where"))
-    )
+    names, where = call.get("names", list | None), call.get("where", str | None)
+    yield from _rows(call, call.table.scan(names, where))
 
 
 def _write(call: _Call) -> Messages:
@@ -148,9 +162,9 @@ def _stream(call: _Call) -> Messages:
     table, call.caller.is_endless = call.table, True
     time = call.get("time", str | None)
     feed = Feed(table._open, datetime.fromisoformat(time) if time else call.get("start", str))
-    end = call.get("end_at", int | None) or (
-        None if call.get("follow", bool) else table._open().hot.end()
-    )
+    end = call.get("end_at", int | None)
+    if end is None and not call.get("follow", bool):
+        end = table._open().hot.end()
     stream = Stream(feed, end)
     yield {"start": stream.position, "end_at": end, "follow": end is None}
     with call.caller.interrupting(stream.close):
@@ -160,40 +174,29 @@ def _stream(call: _Call) -> Messages:
     call.caller.check()
 
 
-def _table(rows: pa.Table) -> Messages:
+def _whole(rows: pa.Table) -> Messages:
     yield from rows.to_batches() or [pa.RecordBatch.from_pylist([], rows.schema)]
 
 
-def _once(work: Callable[[_Call], dict[str, Any]]) -> Callable[[_Call], Messages]:
-    def verb(call: _Call) -> Messages:
-        yield work(call)
-
-    return verb
-
-
-def _tier(call: _Call) -> dict[str, Any]:
+def _tier(call: _Call) -> list[wire.Message]:
     call.table.tier()
-    return {}
+    return []
 
 
-def _keys(call: _Call) -> pa.Table:
-    return pa.Table.from_batches(call.batches) if len(call.spool) == 1 else call.get("keys", ())
-
-
-_VERBS: dict[str, Callable[[_Call], Messages]] = {
-    "hello": _once(lambda call: {}),
+_VERBS: dict[str, Callable[[_Call], Iterable[wire.Message]]] = {
+    "hello": lambda call: [],
     "sql": _sql,
-    "status": lambda call: _table(call.db._status()),
-    "check": lambda call: _table(call.db._check()),
-    "table": _once(lambda call: call.db.table(call.get("name", str))._definition.to_json()),
-    "definition": _once(lambda call: call.table._definition.to_json()),
+    "status": lambda call: _whole(call.db._status()),
+    "check": lambda call: _whole(call.db._check()),
+    "table": lambda call: [call.db.table(call.get("name", str))._definition.to_json()],
+    "definition": lambda call: [call.table._definition.to_json()],
     "write": _write,
-    "delete": _once(lambda call: asdict(call.table.delete(_keys(call)))),
-    "lookup": lambda call: _table(call.table.lookup(_keys(call))),
+    "delete": lambda call: [asdict(call.table.delete(call.keys))],
+    "lookup": lambda call: _whole(call.table.lookup(call.keys)),
     "scan": _scan,
     "stream": _stream,
-    "bookmark": _once(lambda call: {"value": call.table._bookmark(call.get("name", str))}),
-    "last_sequence": _once(lambda call: {"value": call.table.last_sequence(call.get("name", str))}),
-    "lake_location": _once(lambda call: {"value": call.table.lake_location}),
-    "tier": _once(_tier),
+    "bookmark": lambda call: [{"value": call.table._bookmark(call.get("name", str))}],
+    "last_sequence": lambda call: [{"value": call.table.last_sequence(call.get("name", str))}],
+    "lake_location": lambda call: [{"value": call.table.lake_location}],
+    "tier": _tier,
 }

@@ -16,13 +16,14 @@ class Caller:
     reason: Error | None = None  # why it has been cancelled
     is_endless: bool = False  # a stream, to which no time limit applies
     _interrupts: list[Callable[[], object]] = field(default_factory=list)
-    _lock: threading.Lock = field(default_factory=threading.Lock)
+    # Reentrant, since the garbage collector may end a query's `interrupting` inside `cancel`.
+    _lock: threading.RLock = field(default_factory=threading.RLock)
 
     def cancel(self, reason: Error) -> None:
         """From any thread. An interrupt can come just too early, so call this until it ends."""
         with self._lock:
             self.reason = self.reason or reason
-            for interrupt in self._interrupts:
+            for interrupt in list(self._interrupts):
                 interrupt()
 
     def check(self) -> None:

@@ -33,6 +33,22 @@ _GRPC_OPTIONS = [
 _NEVER_SENT = ("failed to connect", "DNS resolution failed", "errors resolving", wire.NOT_STARTED)
 
 
+_connected: set[int] = set()  # the process that has started gRPC, if one has
+
+
+def _is_forked() -> bool:
+    return bool(_connected) and os.getpid() not in _connected
+
+
+def _check_not_forked() -> None:
+    """gRPC would send the call and never hear the reply, on a new connection too."""
+    if _is_forked():
+        raise InvalidError(
+            "this process was forked from one that had connected to a server, which gRPC does not "
+            "survive. Start processes with multiprocessing's 'spawn' or 'forkserver'."
+        )
+
+
 class Effect(Enum):
     NONE = auto()
     ONCE = auto()  # the server tells a repeat by its request
@@ -45,6 +61,10 @@ class Lost(UnavailableError):
     @property
     def may_have_arrived(self) -> bool:
         return not any(sign in str(self) for sign in _NEVER_SENT)
+
+
+class _Refused(InvalidError):
+    """The call got no answer from the warehouse, and another try would get none."""
 
 
 class Reply:
@@ -60,6 +80,7 @@ class Reply:
     def __next__(self) -> wire.Message:
         if self._has_ended:
             raise StopIteration
+        _check_not_forked()
         try:
             message = wire.decode(self._read())
         except BaseException as error:
@@ -82,7 +103,7 @@ class Reply:
         return self._reader.read_chunk().app_metadata
 
     def cancel(self) -> None:
-        if not self._has_ended:
+        if not (self._has_ended or _is_forked()):
             self._reader.cancel()
 
     def _close(self) -> None:
@@ -90,22 +111,26 @@ class Reply:
             self._writer.close()
 
     def __del__(self) -> None:
-        self.cancel()
-        self._close()
+        if not _is_forked():
+            self.cancel()
+            self._close()
 
 
 class Channel:
     """Shared by a connection's threads and cursors."""
 
     def __init__(self, url: str, token: str | None) -> None:
+        _check_not_forked()
         self.url = _checked(url)
+        _connected.add(os.getpid())
         self._client = flight.FlightClient(
             self.url, tls_root_certs=_trusted_certificates(url), generic_options=_GRPC_OPTIONS
         )
         headers = [(b"authorization", f"Bearer {token}".encode())] if token else []
         self._options = flight.FlightCallOptions(headers=headers)
         self._local = threading.local()
-        self.reading = ThreadPoolExecutor(1, "forebay-client")
+        # Not only one thread, since a signal handler may make a call while another one waits.
+        self.reading = ThreadPoolExecutor(thread_name_prefix="forebay-client")
         self.is_closed = False
         self._replies: WeakSet[Reply] = WeakSet()
         self._lock = threading.Lock()
@@ -125,8 +150,13 @@ class Channel:
         effect: Effect = Effect.NONE,
         may_block: bool = False,
         patient: bool = True,
+        stop: threading.Event | None = None,
     ) -> T:
-        """`read` takes as much of the reply as should be asked for again if it is lost."""
+        """`read` takes as much of the reply as should be asked for again if it is lost.
+
+        Once `stop` is set, a broken connection is raised as it is.
+        """
+        _check_not_forked()
         deadline, pause, may_have_arrived = None, 0.02, False
         while True:
             try:
@@ -136,17 +166,20 @@ class Channel:
                 may_have_arrived |= effect is not Effect.NONE and lost.may_have_arrived
                 is_over = time.monotonic() >= deadline
                 if may_have_arrived and (is_over or effect is Effect.UNGUARDED):
-                    raise UnknownOutcomeError(
-                        f"{lost} The change is there whole or not at all. Look before repeating it."
-                    ) from None
+                    raise _unknown(lost) from None
                 if is_over:
                     raise UnavailableError(str(lost)) from None
-            time.sleep(pause)
+                if (stop or threading.Event()).wait(pause):
+                    raise
+            except (UnavailableError, _Refused) as error:  # neither tells about an earlier try
+                if may_have_arrived or (self.is_closed and effect is not Effect.NONE):
+                    raise _unknown(error) from None
+                raise
             pause = min(2 * pause, 0.5)
 
     def _send(self, command: dict[str, Any], messages: Iterable[pa.Buffer], blocks: bool) -> Reply:
         if self.is_closed:
-            raise InvalidError("the connection is closed. Connect again.")
+            raise _Refused("the connection is closed. Connect again.")
         descriptor = flight.FlightDescriptor.for_command(wire.PREFIX + json.dumps(command).encode())
         try:
             writer, reader = self._client.do_exchange(descriptor, self._options)
@@ -165,11 +198,11 @@ class Channel:
         detail = str(error).partition("with message: ")[2] or str(error) or "the reply broke off"
         detail = detail.partition(". gRPC client debug")[0].partition(". Detail:")[0].rstrip(". ")
         if self.is_closed:
-            return InvalidError("the connection is closed. Connect again.")
+            return _Refused("the connection is closed. Connect again.")
         if isinstance(error, flight.FlightUnauthenticatedError):
-            return InvalidError(f"{self.url} refused the connection: {detail}.")
+            return _Refused(f"{self.url} refused the connection: {detail}.")
         if isinstance(error, pa.ArrowNotImplementedError):
-            return InvalidError(f"{self.url} is not a forebay server, or is an older one.")
+            return _Refused(f"{self.url} is not a forebay server, or is an older one.")
         return Lost(f"cannot reach the server at {self.url}: {detail}.")
 
     def close(self) -> None:
@@ -178,6 +211,11 @@ class Channel:
             for reply in self._replies:
                 reply.cancel()
         self.reading.shutdown(wait=False)
+
+
+def _unknown(error: Exception) -> UnknownOutcomeError:
+    advice = "The change is there whole or not at all. Look before repeating it."
+    return UnknownOutcomeError(f"{error} {advice}")
 
 
 def _checked(url: str) -> str:

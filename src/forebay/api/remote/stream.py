@@ -25,7 +25,9 @@ class RemoteStream(Stream):
             self._from = next(reply)  # a position, and where the stream ends
             return reply
 
-        reply: Reply = self._table._call("stream", self._from, read=read, may_block=True)
+        reply: Reply = self._table._call(
+            "stream", self._from, read=read, may_block=True, stop=self._closed
+        )
         return reply
 
     @property

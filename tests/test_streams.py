@@ -9,6 +9,8 @@ import pytest
 from support import Clock, connect, counted, replay, run_due
 
 import forebay
+from forebay.cli import tail
+from forebay.cli.output import Printer
 
 KEY = ", PRIMARY KEY (id, part) NOT ENFORCED"
 RETENTION = "'table.log.ttl' = '1min', 'snapshot.time-retained' = '1min'"
@@ -162,6 +164,29 @@ def test_a_reader_waits_for_commits_and_sees_added_columns_until_closed(tmp_path
         stream.close()
         thread.join()
     assert [(each["id"], each.get("extra")) for each in seen] == [(1, None), (2, 7)]
+
+
+def test_tail_takes_no_position_for_a_time(tmp_path, db):
+    create(db)
+    with pytest.raises(forebay.InvalidError, match="is not a position in table"):
+        tail.run_tail(str(tmp_path), "t", "20261225-12345678", False, Printer())
+
+
+def test_tail_prints_all_that_precedes_the_position_it_fails_at(tmp_path, db, monkeypatch, capsys):
+    table, step = create(db), forebay.api.Stream.__next__
+    position = table.write([row(1, "shown")]).position
+
+    def step_or_fail(stream):
+        if stream.position == position:
+            raise forebay.UnavailableError("the disk is away.")
+        return step(stream)
+
+    monkeypatch.setattr(forebay.api.Stream, "__next__", step_or_fail)
+    monkeypatch.setattr(tail, "_end_on_signals", lambda stream: None)
+    with pytest.raises(forebay.UnavailableError):
+        tail.run_tail(str(tmp_path), "t", "full", False, Printer())
+    printed = capsys.readouterr()
+    assert "shown" in printed.out and position in printed.err
 
 
 def test_a_stream_of_a_dropped_table_says_so(db):

@@ -11,33 +11,41 @@ from forebay.catalog.definition import CHANGE_TYPE
 from forebay.cli.output import Printer
 from forebay.cli.terminal import note
 from forebay.errors import Error
+from forebay.read.position import looks_like_position
 
 
 def run_tail(warehouse: str, table: str, start: str, follow: bool, printer: Printer) -> None:
     with connect(warehouse, read_only=True) as db:
         stream = db.table(table).stream(_time_or_text(start), follow=follow)
         schema = db.table(table).schema.insert(0, pa.field(CHANGE_TYPE, pa.string()))
-        printed = stream.position
+        printed, failures = stream.position, list[Error]()
 
         def batches() -> Iterator[pa.RecordBatch]:
+            """A failure waits until the printer, which may hold rows back, has caught up."""
             nonlocal printed
-            for changes in stream:
-                if changes.data.num_columns > len(schema):
-                    raise Error(f"table '{table}' has a new column. Go on from here to see it.")
-                yield from changes.data.to_batches()
-                printed = changes.position
-            printed = stream.position
+            try:
+                for changes in stream:
+                    if changes.data.num_columns > len(schema):
+                        raise Error(f"table '{table}' has a new column. Go on from here to see it.")
+                    yield from changes.data.to_batches()
+                    printed = changes.position
+                printed = stream.position
+            except Error as error:
+                failures.append(error)
 
         _end_on_signals(stream)
         try:
             printer.rows(schema, batches(), live=follow)
         finally:
             note(f"To go on from here: --start {printed}")
+        if failures:
+            raise failures[0]
 
 
 def _time_or_text(start: str) -> str | datetime:
     try:
-        return datetime.fromisoformat(start)
+        # Python would take a position like 20261225-12345678 for a time.
+        return start if looks_like_position(start) else datetime.fromisoformat(start)
     except ValueError:
         return start
 

@@ -8,6 +8,12 @@ from forebay.catalog.definition import Definition
 from forebay.errors import InvalidError
 from forebay.fs.formats import checksum
 
+_TEXT = re.compile(r"([0-9]{1,20}-){1,4}[0-9a-f]{8}")
+
+
+def looks_like_position(text: str) -> bool:
+    return _TEXT.fullmatch(text) is not None
+
 
 @dataclass(frozen=True)
 class Position:
@@ -24,7 +30,7 @@ class Position:
 
     @classmethod
     def parse(cls, table: Definition, text: str) -> Self:
-        if re.fullmatch(r"([0-9]{1,20}-){1,4}[0-9a-f]{8}", text):
+        if looks_like_position(text):
             log, *cursor = map(int, text.split("-")[:-1])
             position = cls(log, tuple(cursor))
             if position.text(table) == text and len(cursor) != 2:

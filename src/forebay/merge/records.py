@@ -24,7 +24,9 @@ KIND_NAMES = {
     DELETE: "delete",
 }
 _SHORT_NAMES = {INSERT: "+I", UPDATE_BEFORE: "-U", UPDATE_AFTER: "+U", DELETE: "-D"}
-_SPELLED_KINDS = plain_array([KIND_NAMES.get(kind) for kind in range(DELETE + 1)], pa.string())
+_SPELLED_KINDS: pa.Array = plain_array(
+    [KIND_NAMES.get(kind) for kind in range(DELETE + 1)], pa.string()
+)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java bui
 FLUSS := build/fluss build/flink build/flink-lake build/fluss-server
 SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl build/trino/opt/trino-server
 
-.PHONY: demo test soak stress sanitize interop package bench lint clean
+.PHONY: demo test soak stress sanitize interop spark-connector package bench lint clean
 
 demo: $(VENV)/installed
 	$(BIN)/forebay demo
@@ -31,7 +31,11 @@ sanitize: $(VENV)/dev
 	PYTHONPATH=build/sanitize/lib $(BIN)/pytest -q --capture=sys tests/kernels tests/test_arrow_inputs.py
 
 interop: $(VENV)/dev $(READERS:%=%/installed) $(FLUSS:%=%/installed) build/debezium/installed build/jdbc/installed $(SERVERS)
-	$(BIN)/pytest -q tests/interop --ignore tests/interop/test_package.py
+	$(BIN)/pytest -q tests/interop --ignore tests/interop/test_package.py \
+	  --ignore tests/interop/test_spark_connector.py
+
+spark-connector: $(VENV)/dev build/spark-connector/installed
+	FLUSS_SPARK_JAR="$(JAR)" $(BIN)/pytest -q tests/interop/test_spark_connector.py
 
 package: $(VENV)/dev
 	$(BIN)/pytest -q tests/interop/test_package.py

@@ -192,5 +192,50 @@
         </dependency>
       </dependencies>
     </profile>
+
+    <!-- All that Fluss's Spark connector runs with. Its own jar is given to `make spark-connector`. -->
+    <profile>
+      <id>spark-connector</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.spark</groupId>
+          <artifactId>spark-sql_2.12</artifactId>
+          <version>3.5.7</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.fluss</groupId>
+          <artifactId>fluss-client</artifactId>
+          <version>1.0.0</version>
+          <exclusions>
+            <exclusion>
+              <groupId>*</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.fluss</groupId>
+          <artifactId>fluss-lake-paimon</artifactId>
+          <version>1.0.0</version>
+          <exclusions>
+            <exclusion>
+              <groupId>*</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.paimon</groupId>
+          <artifactId>paimon-bundle</artifactId>
+          <version>2.1.0</version>
+          <exclusions>
+            <exclusion>
+              <groupId>*</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+      </dependencies>
+    </profile>
   </profiles>
 </project>

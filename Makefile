@@ -5,7 +5,7 @@ SCHEDULES ?= 10000
 BIN := $(VENV)/bin
 KERNELS := $(wildcard src/forebay/kernels/*.pyx src/forebay/kernels/*.pxd)
 READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java build/spark
-FLUSS := build/fluss build/flink build/flink-lake build/fluss-server
+FLUSS := build/fluss build/flink build/flink-lake build/fluss-s3 build/fluss-server
 SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl build/trino/opt/trino-server
 
 .PHONY: demo test soak stress sanitize interop spark-connector package bench lint clean
@@ -83,6 +83,11 @@ build/%/installed: tests/interop/pom.xml
 build/flink-lake/installed:
 	mvn -B -q -f tests/interop/pom.xml dependency:copy -DoutputDirectory="$(CURDIR)/$(@D)" \
 	  -Dartifact=org.apache.fluss:fluss-lake-paimon:0.9.1-incubating
+	touch $@
+
+build/fluss-s3/installed:
+	mvn -B -q -f tests/interop/pom.xml dependency:copy -DoutputDirectory="$(CURDIR)/$(@D)" \
+	  -Dartifact=org.apache.fluss:fluss-fs-s3:0.9.1-incubating
 	touch $@
 
 build/seaweedfs/bin/weed:

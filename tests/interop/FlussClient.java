@@ -16,6 +16,7 @@ import org.apache.fluss.client.table.scanner.log.*;
 import org.apache.fluss.client.table.writer.*;
 import org.apache.fluss.config.Configuration;
 import org.apache.fluss.metadata.*;
+import org.apache.fluss.predicate.PredicateBuilder;
 import org.apache.fluss.row.*;
 import org.apache.fluss.rpc.protocol.MergeMode;
 import org.apache.fluss.shaded.jackson2.com.fasterxml.jackson.databind.*;
@@ -77,13 +78,13 @@ public class FlussClient {
     boolean lenient = flag("lenient");
     return switch (text("verb")) {
       case "close" -> close();
-      case "servers" -> admin.getServerNodes().get().stream().map(Object::toString).toList();
       case "create_database" -> admin.createDatabase(database, databaseDescriptor(), lenient).get();
       case "alter_database" -> admin.alterDatabase(database, databaseChanges(), lenient).get();
       case "drop_database" -> admin.dropDatabase(database, lenient, flag("cascade")).get();
       case "database_exists" -> admin.databaseExists(database).get();
       case "describe_database" ->
-          JSON.readTree(admin.getDatabaseInfo(database).get().getDatabaseDescriptor().toJsonBytes());
+          JSON.readTree(
+              admin.getDatabaseInfo(database).get().getDatabaseDescriptor().toJsonBytes());
       case "databases" -> admin.listDatabases().get();
       case "table_counts" ->
           admin.listDatabaseSummaries().get().stream()
@@ -115,9 +116,11 @@ public class FlussClient {
       case "delete_offsets" -> admin.deleteProducerOffsets(text("producer")).get();
       case "snapshots" -> eachBucket(this::latestSnapshot);
       case "snapshot_files" -> eachBucket(this::snapshotFiles);
-      case "lease" -> lease().acquireSnapshots(snapshotIds()).get().getUnavailableSnapshots().size();
-      case "release" -> lease().releaseSnapshots(snapshotIds().keySet()).get();
-      case "drop_lease" -> lease().dropLease().get();
+      case "lease" -> admin.createKvSnapshotLease("lease", 1000).acquireSnapshots(ends()).get();
+      case "lake_offsets" -> {
+        var offsets = admin.getReadableLakeSnapshot(path).get().getTableBucketsOffset();
+        yield eachBucket(bucket -> offsets.get(bucket.id));
+      }
       default -> {
         try (Table table = connection.getTable(path)) {
           yield call(table);
@@ -134,6 +137,9 @@ public class FlussClient {
     }
     if (request.has("limit")) {
       scan = scan.limit(number("limit"));
+    }
+    if (request.has("first_above")) {
+      scan = scan.filter(new PredicateBuilder(type).greaterThan(0, number("first_above")));
     }
     Scan wanted = scan;
     RowType shown = request.has("columns") ? type.project(texts("columns")) : type;
@@ -201,8 +207,10 @@ public class FlussClient {
   List<TableChange> tableChanges() {
     List<TableChange> changes = new ArrayList<>();
     var last = TableChange.ColumnPosition.last();
-    map(request.path("add"))
-        .forEach((k, v) -> changes.add(TableChange.addColumn(k, DataTypeParser.parse(v), null, last)));
+    for (var column : map(request.path("add")).entrySet()) {
+      DataType type = DataTypeParser.parse(column.getValue());
+      changes.add(TableChange.addColumn(column.getKey(), type, null, last));
+    }
     map(request.path("set")).forEach((name, value) -> changes.add(TableChange.set(name, value)));
     texts("reset").forEach(name -> changes.add(TableChange.reset(name)));
     texts("drop").forEach(name -> changes.add(TableChange.dropColumn(name)));
@@ -256,7 +264,11 @@ public class FlussClient {
     if (at.isNumber()) {
       return offset(bucket, new OffsetSpec.TimestampSpec(at.asLong()));
     }
-    return at.asText().equals("earliest") ? offset(bucket, new OffsetSpec.EarliestSpec()) : end(bucket);
+    return at.asText().equals("earliest") ? earliest(bucket) : end(bucket);
+  }
+
+  long earliest(Bucket bucket) throws Exception {
+    return offset(bucket, new OffsetSpec.EarliestSpec());
   }
 
   long end(Bucket bucket) throws Exception {
@@ -310,14 +322,6 @@ public class FlussClient {
     return metadata.getSnapshotFiles().stream().map(file -> file.getPath().toString()).toList();
   }
 
-  Map<TableBucket, Long> snapshotIds() throws Exception {
-    return buckets().stream().collect(Collectors.toMap(Bucket::id, b -> snapshot(b, 0)));
-  }
-
-  KvSnapshotLease lease() {
-    return admin.createKvSnapshotLease(text("lease"), request.path("milliseconds").asLong());
-  }
-
   /** What the connectors use for a batch read. */
   BatchScanner snapshotAndLog(Table table, Bucket bucket) throws Exception {
     return new KvSnapshotAndLogBatchScanner(
@@ -336,14 +340,14 @@ public class FlussClient {
     return CompletableFuture.allOf(results.toArray(CompletableFuture[]::new)).get();
   }
 
-  /** Each change is "upsert" or "delete" and a row. Gives the log's end after each upsert. */
+  /** Each change is "upsert" or "delete" and a row. Gives the log's end after each. */
   Object write(Table table, RowType type) throws Exception {
     Upsert upsert = table.newUpsert();
     if (request.has("targets")) {
       upsert = upsert.partialUpdate(texts("targets").toArray(String[]::new));
     }
-    UpsertWriter writer =
-        upsert.mergeMode(flag("overwrite") ? MergeMode.OVERWRITE : MergeMode.DEFAULT).createWriter();
+    MergeMode mode = flag("overwrite") ? MergeMode.OVERWRITE : MergeMode.DEFAULT;
+    UpsertWriter writer = upsert.mergeMode(mode).createWriter();
     List<CompletableFuture<Long>> ends = new ArrayList<>();
     for (JsonNode change : request.get("changes")) {
       InternalRow row = (InternalRow) read(change.get(1), type);
@@ -359,7 +363,8 @@ public class FlussClient {
   Object lookup(Table table, RowType type) {
     List<String> by = request.has("by") ? texts("by") : table.getTableInfo().getPrimaryKeys();
     Lookup lookup = request.has("by") ? table.newLookup().lookupBy(by) : table.newLookup();
-    Lookuper lookuper = (flag("insert") ? lookup.enableInsertIfNotExists() : lookup).createLookuper();
+    lookup = flag("insert") ? lookup.enableInsertIfNotExists() : lookup;
+    Lookuper lookuper = lookup.createLookuper();
     List<CompletableFuture<LookupResult>> results = new ArrayList<>();
     for (JsonNode key : request.get("keys")) {
       results.add(lookuper.lookup((InternalRow) read(key, type.project(by))));
@@ -378,7 +383,7 @@ public class FlussClient {
         records.put(bucket.id, new ArrayList<>());
         long start = request.path("start").path(bucket.name()).asLong(LogScanner.EARLIEST_OFFSET);
         long end = end(bucket);
-        if (end == (start < 0 ? offset(bucket, new OffsetSpec.EarliestSpec()) : start)) {
+        if (end == (start < 0 ? earliest(bucket) : start)) {
           continue;
         }
         unread.put(bucket.id, end);
@@ -397,7 +402,9 @@ public class FlussClient {
             records.get(bucket).add(List.of(each.logOffset(), each.timestamp(), change, row));
           }
           Long reached = polled.consumedUpToOffset(bucket);
-          unread.computeIfPresent(bucket, (k, end) -> reached != null && reached >= end ? null : end);
+          if (reached != null && reached >= unread.getOrDefault(bucket, 0L)) {
+            unread.remove(bucket);
+          }
         }
       }
     }
@@ -464,9 +471,9 @@ public class FlussClient {
   static Object shown(Object value, DataType type) {
     List<DataType> parts = type.getChildren();
     if (value instanceof InternalRow row) {
+      InternalRow.FieldGetter[] getters = InternalRow.createFieldGetters((RowType) type);
       return IntStream.range(0, parts.size())
-          .mapToObj(
-              n -> shown(InternalRow.createFieldGetter(parts.get(n), n).getFieldOrNull(row), parts.get(n)))
+          .mapToObj(n -> shown(getters[n].getFieldOrNull(row), parts.get(n)))
           .toList();
     } else if (value instanceof InternalArray array) {
       return elements(array, parts.get(0));

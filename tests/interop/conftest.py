@@ -6,6 +6,9 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from fluss_cluster import fluss_cluster
+from fluss_java import java_clients
+from servers import Server
 
 READERS = Path(__file__).parent / "readers"
 CHECKOUT = Path(__file__).parents[2]
@@ -15,6 +18,10 @@ COMMANDS = {  # `make interop` sets up the environments and the jars
     "java": ["java", "-cp", CHECKOUT / "build/paimon-java/*", READERS / "PaimonReader.java"],
     "pyiceberg": [sys.executable, READERS / "read_pyiceberg.py"],
     "duckdb": [CHECKOUT / ".venv-duckdb/bin/python", READERS / "read_duckdb.py"],
+    "flink": [
+        *["java", f"@{READERS / 'flink.args'}", "-cp"],
+        *[f"{CHECKOUT}/build/flink/*:{CHECKOUT}/build/flink-lake/*", READERS / "FlinkSql.java"],
+    ],
     "spark": [
         *["env", "SPARK_LOCAL_IP=127.0.0.1", "java", f"@{READERS / 'spark.args'}"],
         *["-cp", CHECKOUT / "build/spark/*", READERS / "SparkReader.java"],
@@ -42,3 +49,22 @@ def read(tmp_path_factory):
             return answer["rows"]
 
         yield ask
+
+
+@pytest.fixture(scope="session")
+def fluss_java(tmp_path_factory):
+    """`fluss_java(address, database, options)` is a client."""
+    with java_clients(tmp_path_factory.mktemp("fluss-client")) as connect:
+        yield connect
+
+
+@pytest.fixture(scope="session")
+def real_fluss(tmp_path_factory):
+    with fluss_cluster(tmp_path_factory.mktemp("real-fluss")) as cluster:
+        yield cluster.address
+
+
+@pytest.fixture(scope="session")
+def fluss_door(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("fluss-door"), "--fluss-port", 0) as server:
+        yield server

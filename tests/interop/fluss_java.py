@@ -15,10 +15,11 @@ from pathlib import Path
 import pyarrow as pa
 
 HERE = Path(__file__).parent
+BUILD = HERE.parents[1] / "build"
 JAVA = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
-JAVA += ["--add-opens=java.base/java.nio=ALL-UNNAMED", "-cp", HERE.parents[1] / "build/fluss/*"]
+JAVA += ["--add-opens=java.base/java.nio=ALL-UNNAMED"]
 JAVA += ["-Dorg.slf4j.simpleLogger.defaultLogLevel=error"]
-_SOON = {"client.lookup.batch-timeout": "5ms"}
+_PACE = {"client.lookup.batch-timeout": "5ms", "client.writer.batch-timeout": "5ms"}
 _NANOS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
@@ -33,7 +34,7 @@ class Client:
         self._java, self.database = java, database
         self._options = {
             "bootstrap.servers": address.rpartition("/")[2],
-            **_SOON,
+            **_PACE,
             **(options or {}),
         }
 
@@ -69,9 +70,10 @@ class Client:
 
 
 @contextmanager
-def java_clients(folder):
+def java_clients(folder, plugins=()):
     """Yields `Client` without its first argument. One JVM serves them all."""
-    command = [*JAVA, f"-Djava.io.tmpdir={folder}", HERE / "FlussClient.java"]
+    jars = ":".join(f"{BUILD / name}/*" for name in ("fluss", *plugins))
+    command = [*JAVA, f"-Djava.io.tmpdir={folder}", "-cp", jars, HERE / "FlussClient.java"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
     with subprocess.Popen(command, **pipes) as java:
         yield partial(Client, java)

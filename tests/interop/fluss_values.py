@@ -11,7 +11,7 @@ def _integers(bits):
 def _instants(digits):
     """Java's log scanner fails on a fraction of a millisecond before 1970, whoever sends it."""
     step = 10 ** (9 - digits)
-    return [0, _NOON, _NOON + 123_456_789 // step * step, -86_401 * _SECOND, step]
+    return [0, _NOON + _SECOND, _NOON + 123_456_789 // step * step, -86_401 * _SECOND, step]
 
 
 KEY_TYPES = {

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
+from fluss_door import listening
+from fluss_java import java_clients, joined
 from seaweed import BUCKET, KEY, SECRET, Proxy, options, seaweed
 
 import forebay
@@ -300,3 +302,18 @@ def test_a_backup_takes_the_lake_along_and_leaves_s3_alone(tmp_path, store, port
         assert counts(copy, "t$lake") == {1: 2, 2: 2, 3: 1}
         assert copy._check().to_pylist() == []
     assert store.walk() == before
+
+
+def test_a_fluss_client_downloads_snapshots_from_s3(tmp_path, store, port):
+    settings = {"endpoint": options(port)["s3.endpoint"], "endpoint.region": "us-east-1"}
+    settings |= {"access-key": KEY, "secret-key": SECRET, "path-style-access": "true"}
+    settings["aws.credentials.provider"] = "org.apache.hadoop.fs.s3a.SimpleAWSCredentialsProvider"
+    db = forebay.connect(tmp_path / "w", lake=store.location, lake_options=options(port))
+    with listening(db) as address, java_clients(tmp_path, ["fluss-s3"]) as connect:
+        java = connect(address, options={f"client.fs.s3.{k}": v for k, v in settings.items()})
+        java.create_table("t", columns={"id": "INT", "n": "INT"}, key=["id"], buckets=2)
+        rows = [[n, -n] for n in range(100)]
+        java.upsert("t", rows)
+        snapshots = java.snapshots("t")
+        assert java.snapshot_files("t", snapshots=snapshots)["0"][0].startswith(store.url)
+        assert sorted(joined(java.scan_snapshots("t", snapshots=snapshots))) == rows

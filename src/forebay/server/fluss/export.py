@@ -114,9 +114,10 @@ def _chunks(view: View, settings: Settings, buckets: Sequence[Bucket]) -> Iterat
 
 def _sorted_buckets(chunk: pa.Table) -> Iterator[tuple[int, pa.Array, pa.Array]]:
     (rows,) = chunk.combine_chunks().to_batches()
-    order = pc.sort_indices(rows, [("place", "ascending"), ("key", "ascending")])
-    start = 0
-    for place, size in enumerate(np.bincount(rows["place"].to_numpy()).tolist()):
-        if size:
-            chosen, start = order[start : start + size], start + size
-            yield place, rows["key"].take(chosen), rows["value"].take(chosen)
+    places = rows["place"].to_numpy()
+    groups = np.split(np.argsort(places, kind="stable"), np.bincount(places).cumsum())
+    for place, group in enumerate(groups):
+        if len(group):
+            keys = rows["key"].take(group)
+            order = pc.array_sort_indices(keys).to_numpy()
+            yield place, keys.take(order), rows["value"].take(group[order])

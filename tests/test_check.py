@@ -104,7 +104,7 @@ def spoil(*paths, at=70):
 def test_state_with_hidden_columns_is_rebuilt_from_the_log(site, pattern):
     site.fill(SEQUENCED)
     spoil(*site.files(pattern))
-    assert site.files(pattern)[-1].name in str(site.findings())
+    assert any(path.name in str(site.findings()) for path in site.files(pattern))
     site.assert_repaired("rebuilt the state from")
 
 

@@ -30,7 +30,7 @@ _UNAVAILABLE = (duckdb.OutOfMemoryException, duckdb.InterruptException, duckdb.C
 class Duck:
     """One in-memory database, shared by threads through their own cursors."""
 
-    def __init__(self, confined_to: int | None) -> None:
+    def __init__(self, confined_to: int | None = None) -> None:
         """A database that is confined to some bytes of memory reaches no file and no network."""
         # DuckDB makes this folder when it first spills, and removes it on closing.
         spill = os.path.join(tempfile.gettempdir(), f"forebay-spill-{secrets.token_hex(8)}")

@@ -8,7 +8,7 @@ READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java bui
 FLUSS := build/fluss build/flink build/flink-lake build/fluss-s3 build/fluss-server
 SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl build/trino/opt/trino-server
 
-.PHONY: demo test soak stress sanitize interop spark-connector package bench lint clean
+.PHONY: demo test soak stress sanitize engines interop spark-connector package bench lint clean
 
 demo: $(VENV)/installed
 	$(BIN)/forebay demo
@@ -28,10 +28,13 @@ sanitize: $(VENV)/dev
 	FOREBAY_SANITIZE=1 $(BIN)/python setup.py -q build -j 2 -b build/sanitize --build-lib build/sanitize/lib
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc ARROW_DEFAULT_MEMORY_POOL=system \
-	PYTHONPATH=build/sanitize/lib $(BIN)/pytest -q --capture=sys tests/kernels tests/test_arrow_inputs.py
+	PYTHONPATH=build/sanitize/lib $(BIN)/pytest -q --capture=sys tests/kernels \
+	  tests/test_arrow_inputs.py tests/fluss/test_formats.py
 
-interop: $(VENV)/dev $(READERS:%=%/installed) $(FLUSS:%=%/installed) build/debezium/installed build/jdbc/installed $(SERVERS)
-	$(BIN)/pytest -q tests/interop --ignore tests/interop/test_package.py \
+engines: $(READERS:%=%/installed) $(FLUSS:%=%/installed) build/debezium/installed build/jdbc/installed $(SERVERS)
+
+interop: $(VENV)/dev engines
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/interop --ignore tests/interop/test_package.py \
 	  --ignore tests/interop/test_spark_connector.py
 
 spark-connector: $(VENV)/dev build/spark-connector/installed

@@ -25,5 +25,6 @@ setup(
             "initializedcheck": False,
             "cdivision": True,
         },
-    )
+    ),
+    options={"build_ext": {"parallel": os.cpu_count()}},
 )

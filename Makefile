@@ -8,13 +8,17 @@ READERS := .venv-pypaimon .venv-pypaimon-rust .venv-duckdb build/paimon-java bui
 FLUSS := build/fluss build/flink build/flink-lake build/fluss-s3 build/fluss-server
 SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl build/trino/opt/trino-server
 
+# Tests and benchmarks start many processes, which would otherwise each compile the package.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test soak stress sanitize engines interop spark-connector package bench lint clean
 
 demo: $(VENV)/installed
 	$(BIN)/forebay demo
 
+# One worker more than there are cores, since tests often wait for the disk.
 test: $(VENV)/dev
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --dist worksteal
 
 soak: $(VENV)/dev
 	PYTHONPATH=src:tests $(BIN)/python -m simulation $(FIRST) $(SCHEDULES)

@@ -22,6 +22,8 @@ QUERIES = [
     "SELECT SUM(n) AS total FROM t HAVING total > 30",
     "SELECT tag, SUM(n) AS n FROM t GROUP BY tag HAVING n > 9",
     "SELECT n + 1 AS n, COUNT(*) FROM t GROUP BY n HAVING n < 5",
+    "SELECT HOUR(TO_TIMESTAMP_LTZ(n * 3600, 0)), COUNT(*) FROM t GROUP BY 1",
+    "SELECT id, YEAR(DATE '2026-12-25' + n), DATE_FORMAT(TO_TIMESTAMP_LTZ(n, 0), 'ss') FROM t",
 ]
 
 
@@ -134,6 +136,7 @@ def test_startup_hints(db, streaming, hint, first):
         ("SELECT * FROM t$changelog", r"t\$changelog"),
         ("SELECT id, CURRENT_TIMESTAMP FROM t", "CURRENT_TIMESTAMP"),
         ("SELECT id FROM t WHERE RAND() < 0.5", "RAND"),
+        ("SELECT id FROM t WHERE TO_TIMESTAMP_LTZ(n, 0) > ago(INTERVAL '1' HOUR)", "AGO"),
         ("SELECT COUNT(*), NOW() FROM events", "NOW beside an aggregate"),
         ("SELECT *, COUNT(*) FROM events GROUP BY n", r"\* beside an aggregate"),
         ("SELECT SUM(n ORDER BY id) FROM t", "ORDER BY is not supported"),

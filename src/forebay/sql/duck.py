@@ -16,6 +16,7 @@ from duckdb.func import FunctionNullHandling
 from forebay.errors import Error, InvalidError, NotFoundError, UnavailableError, did_you_mean
 from forebay.sql.functions import AGGREGATES, SCALARS
 
+_READ_THE_CLOCK = {"age", "ago", "pg_conf_load_time", "pg_postmaster_start_time"}  # but unmarked
 _BITMAP_CALL = re.compile(r"\brb_\w+(?=\()", re.IGNORECASE)
 _UNKNOWN_COLUMN = re.compile(
     r'(?:Referenced column|does not have a column named|Could not find key) "?(.+?)"?'
@@ -84,8 +85,11 @@ class Duck:
 
     @functools.cached_property
     def _volatile(self) -> set[str]:
-        names = self._functions("stability IN ('VOLATILE', 'CONSISTENT_WITHIN_QUERY')")
-        return (names | {"current_localtime", "current_localtimestamp"}) - {"error"}
+        # With arguments, the second mark only says that a function uses the session's time zone.
+        names = self._functions(
+            "stability = 'VOLATILE' OR stability = 'CONSISTENT_WITHIN_QUERY' AND parameters = []"
+        )
+        return (names | _READ_THE_CLOCK) - {"error"}
 
     def is_volatile(self, sql: str) -> bool:
         """Whether translated SQL calls a function whose value changes from query to query."""

@@ -169,7 +169,6 @@ def test_a_key_longer_than_the_bucket_key_is_compacted(options):
     rows = formats.decode_keys(keyed, [b"\xac\2\1x"], ("7",))
     assert rows.equals(pa.record_batch({"a": [300], "p": [7], "b": ["x"]}, rows.schema))
     assert formats.encode_keys(keyed, rows).to_pylist() == [b"\xac\2\1x"]
-    assert formats.encode_keys(keyed, rows, prefix=True).to_pylist() == [b"\xac\2"]
     assert formats.decode_keys(keyed, [b"\xac\2"], ("7",), True).to_pylist() == [{"a": 300, "p": 7}]
 
 
@@ -198,8 +197,6 @@ def test_a_changelog_is_sent_projected_and_padded():
     schema = pa.schema({"t": pa.timestamp("s"), "added": pa.int32()})
     sent = pa.ipc.read_record_batch(pa.py_buffer(data[50:]), schema)
     assert sent.to_pylist() == [{"t": EVENT["t"], "added": None}] * 2
-    with pytest.raises(forebay.Error, match="projection"):
-        formats.encode_log_batch(keyed, rows, 0, 0, [3])
 
 
 @pytest.mark.parametrize("count", [0, 2])

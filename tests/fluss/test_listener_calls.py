@@ -142,7 +142,7 @@ def test_a_batch_sent_again_takes_effect_once_even_after_a_restart(tmp_path, def
         assert client.call("InitWriter").writer > writer
 
 
-def test_a_batch_that_changes_nothing_counts_and_an_idle_writer_goes_on(tmp_path):
+def test_a_batch_that_changes_nothing_counts_and_a_forgotten_writer_is_refused(tmp_path):
     with opened(tmp_path, SUMS, clock=(clock := Clock())) as client:
         writer = client.call("InitWriter").writer
         assert client.write(client.kv([(1, "gone")], writer, 0)) == 0
@@ -150,8 +150,27 @@ def test_a_batch_that_changes_nothing_counts_and_an_idle_writer_goes_on(tmp_path
         clock.advance(8 * 86_400)
         client.db.sql("INSERT INTO fluss.t VALUES (1, 1)")
         assert not client.db._session.warehouse.open(client.table).hot.pin().ledger.receipts
-        client.write(client.kv([(1, 5)], writer, 2))
-        assert client.stored() == [(1, 11)]
+        with refused(Code.OUT_OF_ORDER_SEQUENCE, "start a new writer"):
+            client.write(client.kv([(1, 5)], writer, 2))
+        assert client.stored() == [(1, 6)]
+
+
+def test_the_latest_offset_lies_past_the_batches_that_wait_for_their_commit(tmp_path):
+    with opened(tmp_path, SUMS) as client:
+        with client.db._session.warehouse.writer(client.table).exclusive():
+            client.send_write([(0, client.kv([(1, 5)]))])
+            client.ask("ListOffsets", kind=LATEST, table=client.table.id, buckets=[0])
+            assert client.call("DatabaseExists", database="fluss").exists
+        assert [client.answer().buckets[0].offset for _ in range(2)] == [1, 1]
+
+
+@pytest.mark.parametrize("call", ["Lookup", "PrefixLookup"])
+def test_a_repeated_key_cannot_blow_up_a_reply(tmp_path, call):
+    with opened(tmp_path, "(id INT PRIMARY KEY NOT ENFORCED, n STRING)") as client:
+        client.db.table("fluss.t").write([{"id": 1, "n": "x" * (1 << 20)}])
+        keys = formats.encode_keys(client.table, client.rows([(1, "")])).to_pylist()
+        with refused(Code.UNKNOWN, "fewer at once"):
+            client.call(call, table=client.table.id, buckets=[{"bucket": 0, "keys": keys * 300}])
 
 
 def test_waiting_batches_share_a_commit_and_a_bad_one_fails_alone(tmp_path):
@@ -292,6 +311,11 @@ def test_an_expired_head_is_an_error_and_never_a_gap(tmp_path):
         assert (client.fetch(-2), client.count(), client.stored()) == ([(2, 2)], 1, [(2, 0)])
         with refused(Code.OFFSET_OUT_OF_RANGE, "table.log.ttl"):
             client.fetch(1)
+        client.db.sql("ALTER TABLE fluss.t SET ('table.datalake.enabled' = 'true')")
+        assert client.count() == 1
+        client.db.table("fluss.t").tier()
+        client.write(client.log([(3, 0)]))
+        assert client.count() == len(client.stored()) == 2
 
 
 def test_rows_stay_readable_until_the_lake_has_them(tmp_path):

@@ -52,6 +52,8 @@ class Committer:
         self._service, self._changed = service, threading.Condition()
         self._queues: dict[int, deque[Batch]] = {}  # each has a thread while it exists
         self._waiting: Counter[int] = Counter()  # their bytes
+        self._taken: Counter[int] = Counter()  # batches, ever
+        self._answered: Counter[int] = Counter()
 
     def submit(self, table: int, batches: Iterable[Batch]) -> None:
         """Takes them as there is room, since a decoded batch may be far larger than its frame."""
@@ -63,6 +65,12 @@ class Committer:
                 held, size = [], 0
         self._enqueue(table, held, size)
 
+    def catch_up(self, table: int) -> None:
+        """Wait until every batch that has been taken so far is committed or refused."""
+        with self._changed:
+            taken = self._taken[table]
+            self._changed.wait_for(lambda: self._answered[table] >= taken)
+
     def _enqueue(self, table: int, batches: list[Batch], size: int) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._waiting[table] <= _WAITING_BYTES)
@@ -70,6 +78,7 @@ class Committer:
                 threading.Thread(target=self._drain, args=[table], daemon=True).start()
             self._queues.setdefault(table, deque()).extend(batches)
             self._waiting[table] += size
+            self._taken[table] += len(batches)
             self._changed.notify_all()
 
     def _drain(self, table: int) -> None:
@@ -82,6 +91,9 @@ class Committer:
                 self._waiting[table] -= sum(batch.size for batch in group)
                 self._changed.notify_all()
             self._settle(table, group)
+            with self._changed:
+                self._answered[table] += len(group)
+                self._changed.notify_all()
 
     def _settle(self, table: int, group: list[Batch]) -> None:
         try:

@@ -13,11 +13,14 @@ from forebay.server.fluss.buckets import bucket_of, check_keyed, outcome_for
 from forebay.server.fluss.client import Client
 from forebay.server.fluss.errors import told_in
 from forebay.server.fluss.protocol import Message
+from forebay.server.service import MIB
 from forebay.table import View
 from forebay.table.inputs import write
 from forebay.table.keys import match
 from forebay.table.ledger import Partition
 from forebay.table.routing import group
+
+_REPLY_BYTES = 256 * MIB
 
 
 def lookup(client: Client, request: Message, reply: Message) -> None:
@@ -34,6 +37,7 @@ def lookup(client: Client, request: Message, reply: Message) -> None:
             rows = _insert_absent(opened, keys)
             found = match(keys, rows.select(keys.schema.names))
     values = [*formats.encode_values(pinned.view.plan.table, rows).to_pylist(), None]
+    _check_size(np.array([len(value or b"") for value in values])[found].sum())
     places = iter(found.tolist())
     for outcome, count in outcomes:
         for place in islice(places, count):
@@ -62,10 +66,19 @@ def prefix_lookup(client: Client, request: Message, reply: Message) -> None:
     # In the order of their keys' bytes, as from Fluss.
     ordered = sorted(zip(owners, keys.to_pylist(), values.to_pylist(), strict=True))
     under = {owner: [v for *_, v in each] for owner, each in groupby(ordered, lambda row: row[0])}
-    places = iter(match(prefixes, prefixes).tolist())
+    sizes = {owner: sum(map(len, each)) for owner, each in under.items()}
+    asked = match(prefixes, prefixes).tolist()
+    _check_size(sum(sizes.get(place, 0) for place in asked))
+    places = iter(asked)
     for outcome, count in outcomes:
         for place in islice(places, count):
             outcome.lists.add(values=under.get(place))
+
+
+def _check_size(size: int) -> None:
+    """A request may repeat a key, so its reply can be far larger than the rows that it reads."""
+    if size > _REPLY_BYTES:
+        raise InvalidError(f"these rows exceed {_REPLY_BYTES // MIB} MiB. Look up fewer at once.")
 
 
 def _rows(pinned: Pinned, keys: pa.RecordBatch) -> pa.RecordBatch:

@@ -18,14 +18,20 @@ def earliest(client: Client, pinned: Pinned, bucket: Bucket) -> int:
     index, ledger = client.shared.index(pinned.table), pinned.view.ledger
     first = index.first_since(ledger, bucket, pinned.table.log_cutoff())
     if first and pinned.definition.storage.lake_enabled:
-        offsets = pinned.snapshot.progress.offsets if pinned.snapshot else ()
-        tiered = next((offset for *held, offset in offsets if tuple(held) == bucket), 0)
+        tiered = first_untiered(pinned, bucket)
         if tiered < first:
             return max(tiered, index.first_since(ledger, bucket, 0))
     return first
 
 
+def first_untiered(pinned: Pinned, bucket: Bucket) -> int:
+    offsets = pinned.snapshot.progress.offsets if pinned.snapshot else ()
+    return next((offset for *held, offset in offsets if tuple(held) == bucket), 0)
+
+
 def list_offsets(client: Client, request: Message, reply: Message) -> None:
+    if request.kind == _LATEST:  # a restarted job undoes up to here what its failed tasks had sent
+        client.shared.committer.catch_up(request.table)
     pinned = client.table_by_id(request.table, Code.UNKNOWN_TABLE_OR_BUCKET).pin()
     for number in request.buckets:
         with told_in(outcome := reply.buckets.add(bucket=number)):

@@ -1,21 +1,24 @@
 """The calls that read a bucket's rows, or count them."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
 
+from forebay.lake.keeper import lake_errors
 from forebay.read import Pinned
 from forebay.server.fluss import formats
 from forebay.server.fluss.buckets import bucket_of, check_keyed, outcome_for, rows_of
 from forebay.server.fluss.client import Client
 from forebay.server.fluss.errors import Code, RefusedError, told_in
 from forebay.server.fluss.log_index import Bucket
-from forebay.server.fluss.offsets import earliest
+from forebay.server.fluss.offsets import earliest, first_untiered
 from forebay.server.fluss.protocol import Message
 from forebay.server.service import MIB
 from forebay.table import View
+from forebay.table.ledger import Partition
 
 _REPLY_BYTES, _SCAN_BYTES = 256 * MIB, 16 * MIB
 _SCANNERS, _IDLE_SECONDS = 64, 600  # for each connection
@@ -23,12 +26,20 @@ _SCANNERS, _IDLE_SECONDS = 64, 600  # for each connection
 
 def get_table_stats(client: Client, request: Message, reply: Message) -> None:
     pinned = client.table_by_id(request.table).pin()
+    table, ledger = pinned.definition, pinned.view.ledger
+    in_lake: Counter[tuple[Partition, int]] = Counter()
+    if not table.primary_key and table.storage.lake_enabled and pinned.snapshot:
+        with lake_errors(pinned.table.lake):
+            for file in pinned.table.lake.files(pinned.snapshot):
+                in_lake[file.bucket] += file.rows
     for wanted in request.buckets:
         with told_in(outcome := outcome_for(wanted, reply.buckets)):
-            bucket, table = bucket_of(pinned.view, wanted), pinned.definition
-            outcome.rows = pinned.view.ledger.buckets.get(bucket, (0, 0))[1]
-            if not (table.primary_key or table.storage.lake_enabled):
-                outcome.rows -= earliest(client, pinned, bucket)
+            partition, number = bucket = bucket_of(pinned.view, wanted)
+            outcome.rows = ledger.buckets.get(bucket, (0, 0))[1]
+            if not table.primary_key:  # its first rows may have expired before it had a lake
+                tiered = first_untiered(pinned, bucket) if in_lake else 0
+                outcome.rows -= max(earliest(client, pinned, bucket), tiered)
+                outcome.rows += in_lake[ledger.partitions.get(partition, ()), number]
 
 
 def limit_scan(client: Client, request: Message, reply: Message) -> None:

@@ -51,14 +51,14 @@ class Sequences:
         for known in entries:
             if known[0] == sequence:
                 return known, False
-        if entries:
-            due = (entries[-1][0] + 1) % _SEQUENCES
-        else:  # only a writer that is old enough can have been forgotten
-            due = sequence if (writer >> _RANDOM_BITS) + _MEMORY <= self._time else 0
+        # A forgotten writer starts at 0 too. If its next batch could overtake one that had failed,
+        # Java would take the refusal of the retry for a success.
+        due = (entries[-1][0] + 1) % _SEQUENCES if entries else 0
         if sequence != due:
             raise RefusedError(
                 Code.OUT_OF_ORDER_SEQUENCE,
-                f"writer {writer} sent batch {sequence} to bucket {bucket[1]}, where {due} is due.",
+                f"writer {writer} sent batch {sequence} to bucket {bucket[1]}, where {due} is due."
+                + ("" if entries else " After 7 idle days, start a new writer."),
             )
         self._changed[name] = [*entries, entry][-_KEPT:]
         return entry, True

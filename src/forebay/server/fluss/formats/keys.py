@@ -54,9 +54,9 @@ def keys_at(
     return pa.record_batch({name: arrays[name] for name in table.primary_key if name in arrays})
 
 
-def encode_keys(table: Definition, rows: pa.RecordBatch, prefix: bool = False) -> pa.Array:
-    """Each row's key, or its prefix, as a binary array."""
-    columns, encoding = _layout(table, prefix)
+def encode_keys(table: Definition, rows: pa.RecordBatch) -> pa.Array:
+    """Each row's key, as a binary array."""
+    columns, encoding = _layout(table, prefix=False)
     keys = rows.select([column.name for column in columns])
     if encoding is Encoding.BINARY_ROW:
         return binary_rows(Rows(keys))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from forebay.catalog.definition import CHANGE_TYPE, Definition
-from forebay.errors import InvalidError
 from forebay.fs.formats import checksum
 from forebay.kernels.changes import INSERT
 from forebay.server.fluss.formats.arrow import read_message, write_message
@@ -62,8 +61,6 @@ def encode_log_batch(
     If the table has a primary key and `rows` a `_change_type`, that holds the log's kind bytes.
     `projection` lists the columns to send, by position. Without one, all are sent.
     """
-    if not all(0 <= index < len(table.columns) for index in projection):
-        raise InvalidError(f"the projection names a column that table '{table}' lacks.")
     columns = [table.columns[index] for index in projection] or table.columns
     has_kinds = bool(table.primary_key) and CHANGE_TYPE in rows.schema.names
     attributes, count = 0 if has_kinds else _APPEND_ONLY, len(rows)

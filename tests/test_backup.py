@@ -150,7 +150,10 @@ def test_a_backup_has_its_own_lake_and_opens_anywhere(tmp_path, lake):
     options = {"type": "sql", "uri": f"sqlite:///{original}/shared.db"}
     with forebay.connect(original / "w", lake=original / "lake", lake_options=options) as db:
         fill(db, lake)
+        warehouse = db._session.warehouse
+        warehouse.open(warehouse.catalog.table("default", "t")).lake.store.put("_served/1/x", b"")
         assert str(db.sql("CALL sys.backup(?)", [f"{tmp_path}/copy"])) == "Backed up 1 table"
+    assert not list((tmp_path / "copy").rglob("_served"))
     before = contents(original)
     shutil.move(tmp_path / "copy", tmp_path / "elsewhere")
     with pytest.raises(forebay.InvalidError, match="without `lake`"):

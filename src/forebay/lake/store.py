@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from forebay.fs import Bytes, Files
 
+SERVED = "_served/"  # holds the REST catalog's passing files, which are no part of the table
+
 
 class Store(ABC):
     """Every failure is an OSError, and that of a missing file is FileNotFoundError."""
@@ -49,6 +51,7 @@ class Store(ABC):
     def mirror(self, source: "Store", paths: Iterable[str]) -> None:
         """Hold just these of another store's files, which never change, unless they are gone."""
         wanted = {path for path in paths if not path.rpartition("/")[2].startswith(".")}  # drafts
+        wanted = {path for path in wanted if not path.startswith(SERVED)}
         present = set(self.walk())
         for path in present - wanted:
             self.remove(path)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from forebay.catalog.definition import Definition
 from forebay.errors import InvalidError
 from forebay.lake.keeper import lake_errors
+from forebay.lake.store import SERVED
 from forebay.read.pinned import Pinned
 from forebay.server.iceberg.leases import Leases
 from forebay.warehouse import Warehouse
@@ -25,7 +26,7 @@ class ServedTable:
     ) -> None:
         self._warehouse, self._table, self._is_tiered = warehouse, table, is_tiered
         self._lake = warehouse.open(table).lake
-        folder = f"_served/{table.id}-lake" if is_tiered else f"_served/{table.id}"
+        folder = f"{SERVED}{table.id}-lake" if is_tiered else f"{SERVED}{table.id}"
         self._leases = Leases(warehouse.env, self._lake.store, folder, grace)
         self._lock = threading.Lock()
         self._plan: Plan | None = None

@@ -42,3 +42,7 @@ def __getattr__(name: str) -> object:
     from forebay import api
 
     return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -10,7 +10,7 @@ from forebay.merge.records import with_kind_names
 from forebay.read.feed import Feed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Changes:
     data: pa.Table  # `_change_type`, and then the table's columns
     position: str  # where a new stream starts, to get exactly what follows these
@@ -35,7 +35,7 @@ class Stream:
         while not self._closed.is_set():
             if step := self._feed.poll(self._end):
                 data = pa.Table.from_batches([with_kind_names(step.changes)])
-                return Changes(data, self.position)
+                return Changes(data=data, position=self.position)
             if self._end is not None:
                 break
             self._feed.wait(self._closed)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from forebay.api.connection import Connection
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Commit:
     """A write that is durable and visible."""
 
@@ -172,9 +172,8 @@ class Table:
         return self._commit(delete(self._writer(), keys, session.source, session.request))
 
     def _commit(self, written: Written) -> Commit:
-        return Commit(
-            written.rows, written.skipped, Position(written.position).text(self._identity)
-        )
+        position = Position(written.position).text(self._identity)
+        return Commit(rows=written.rows, skipped=written.skipped, position=position)
 
     def _bookmark(self, name: str) -> str | None:
         return self._pin().view.ledger.bookmarks.get(name)

@@ -24,7 +24,7 @@ class Limits:
     request_bytes: int = 1024 * MIB  # all the data of one write
     query_bytes: int = 2048 * MIB  # the memory of all queries together
     query_seconds: float = 600
-    connections: int = 256  # for each door
+    connections: int = 256  # of each port, and the requests of all together
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def run(session: Session, statement: Statement, params: Sequence[Any]) -> Output
     with writer.exclusive():
         written = write(writer, rows(), session.source, session.zone, request=session.request)
     verb = {exp.Insert: "written", exp.Update: "updated", exp.Delete: "deleted"}[type(statement)]
-    return Output(status=f"{count(written.rows, 'row')} {verb}")
+    return Output(status=f"{count(written.rows, 'row')} {verb}", changed=written.rows)
 
 
 def _table_node(statement: Statement) -> exp.Table:

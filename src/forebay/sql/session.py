@@ -29,6 +29,7 @@ class Output:
     batches: Iterator[pa.RecordBatch] = field(default_factory=lambda: iter(()))
     status: str = "OK"
     stop: threading.Event | None = None  # only if the rows never end until this is set
+    changed: int = 0  # the rows that it wrote, updated or deleted
 
     @classmethod
     def of(cls, columns: Mapping[str, list[Any]], types: Mapping[str, pa.DataType] = {}) -> Self:

@@ -49,7 +49,7 @@ class RemoteStream(Stream):
                 self._reply = self._reply if isinstance(error, StopIteration) else None
                 raise
             self._from = self._from | {"start": head["position"]}
-            return Changes(pa.Table.from_batches([data]), self.position)
+            return Changes(data=pa.Table.from_batches([data]), position=self.position)
         raise StopIteration
 
     def close(self) -> None:

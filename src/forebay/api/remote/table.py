@@ -64,7 +64,7 @@ class RemoteTable(Table):
             (commit,) = self._call(
                 "write", arguments | {"messages": len(spool)}, spool, effect=Effect.ONCE
             )
-        return Commit(**commit)
+        return _as_commit(commit)
 
     def _typed(self, piece: Piece) -> pa.RecordBatch:
         try:
@@ -74,7 +74,7 @@ class RemoteTable(Table):
 
     def _delete(self, keys: pa.RecordBatch) -> Commit:
         (commit,) = self._call("delete", {"messages": 1}, [wire.encode(keys)], effect=Effect.ONCE)
-        return Commit(**commit)
+        return _as_commit(commit)
 
     def _bookmark(self, name: str) -> str | None:
         found: str | None = self._call("bookmark", {"name": name})[0]["value"]
@@ -104,3 +104,8 @@ class RemoteTable(Table):
     @property
     def lake_location(self) -> str:
         return str(self._call("lake_location")[0]["value"])
+
+
+def _as_commit(reply: dict[str, Any]) -> Commit:
+    """A later server may send more."""
+    return Commit(rows=reply["rows"], skipped=reply["skipped"], position=reply["position"])

@@ -105,7 +105,7 @@ class Call:
         with self._request() as db, _Received() as data:
             command = unpack(descriptor.command)
             if name_of(command) == "CommandPreparedStatementQuery":
-                return self._bind(db, parsed(pb.Statement, command.handle).query, reader, data)
+                return self._bind(parsed(pb.Statement, command.handle).query, reader, data)
             if name_of(command) == "CommandStatementIngest":
                 self._check_may_write()
                 self._receive(reader, data)
@@ -165,7 +165,7 @@ class Call:
             self._receive(reader, data)
         return self._update(statement, data if data.schema.names else None)
 
-    def _bind(self, db: Connection, text: str, reader: Any, data: _Received) -> bytes:
+    def _bind(self, text: str, reader: Any, data: _Received) -> bytes:
         self._receive(reader, data)
         if data.bytes > _HANDLE_BYTES:
             raise InvalidError(

@@ -1,6 +1,5 @@
 """Runs a statement once for each row of its parameters."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,7 +12,6 @@ from forebay.server.batches import result_batches
 from forebay.server.flightsql.statement import Statement
 from forebay.sql.caller import Caller
 
-_ROWS_CHANGED = re.compile(r"([\d,]+) rows? (?:written|updated|deleted)")
 _MESSAGE_BYTES = 2 << 20  # ADBC refuses a message of over 16 MiB, and plain gRPC one of over 4
 
 Parameters = Iterable[pa.RecordBatch] | None  # None if there are none, which runs it once
@@ -53,8 +51,7 @@ def update(statement: Statement, caller: Caller, parameters: Parameters) -> int:
             result._check_ends()
             for _ in result_batches(caller, result):
                 pass
-            if told := _ROWS_CHANGED.fullmatch(result._output.status):
-                changed += int(told[1].replace(",", ""))
+            changed += result._output.changed
             done += 1
     except Error as error:
         if done and statement.is_write:  # so it must not pass for an error that changed nothing

@@ -43,7 +43,8 @@ def test_a_full_read_is_whole_after_the_log_has_expired(served, bucket_key):
     rows = [[("eu", "us")[n % 2], "żaB"[n % 3] * (n % 11), n - 300, "old"] for n in range(600)]
     java.upsert(table, rows)
     java.delete(table, rows[:50])
-    expire_log(db, clock)
+    java.alter_table(table, set={"table.log.ttl": "1d"})
+    expire_log(db, clock, days=2)  # after 7, the server would have forgotten this writer
     with pytest.raises(JavaError, match="out of range"):
         java.log(table, start={"eu/0": 0})
 
@@ -115,7 +116,8 @@ def test_files_that_cannot_be_read_are_an_error(served, harm):
         manifest.write_bytes(manifest.read_bytes()[:-30])
     else:
         table.write_bytes(table.read_bytes().replace(b"eu", b"EU", 1))
-    with pytest.raises(JavaError, match=r"FileNotFoundException|RocksDBException"):
+    # A download that fails stops the others, and the client may report one of those.
+    with pytest.raises(JavaError, match=r"Failed to initialize snapshot|RocksDBException"):
         full_read(java, harm, snapshots)
 
 

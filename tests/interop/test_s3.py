@@ -235,6 +235,7 @@ def test_two_tierers_never_both_commit_the_same_rows(store, port, tmp_path, lake
             db.table("t").write([{"n": rows}])
         shutil.rmtree(two, ignore_errors=True)
         shutil.copytree(one, two)
+        (two / "home").unlink()  # as on another machine, where it cannot tell that it is a copy
         with (
             forebay.connect(one, lake_options=shared) as first,
             forebay.connect(two, lake_options=shared) as second,

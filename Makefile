@@ -10,15 +10,18 @@ SERVERS := build/seaweedfs/bin/weed build/postgresql/bin/pg_ctl build/trino/opt/
 
 # Tests and benchmarks start many processes, which would otherwise each compile the package.
 unexport PYTHONDONTWRITEBYTECODE
+export MAVEN_OPTS += -XX:TieredStopAtLevel=1 -XX:+UseSerialGC
 
-.PHONY: demo test soak stress sanitize engines interop spark-connector package bench lint clean
+.PHONY: demo test slow soak stress sanitize engines interop spark-connector package bench lint clean
 
 demo: $(VENV)/installed
 	$(BIN)/forebay demo
 
-# One worker more than there are cores, since tests often wait for the disk.
 test: $(VENV)/dev
-	$(BIN)/pytest -q -n $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --dist worksteal
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow"
+
+slow: $(VENV)/dev
+	$(BIN)/pytest -q -n auto --dist worksteal -m slow
 
 soak: $(VENV)/dev
 	PYTHONPATH=src:tests $(BIN)/python -m simulation $(FIRST) $(SCHEDULES)
@@ -45,7 +48,7 @@ spark-connector: $(VENV)/dev build/spark-connector/installed
 	FLUSS_SPARK_JAR="$(JAR)" $(BIN)/pytest -q tests/interop/test_spark_connector.py
 
 package: $(VENV)/dev
-	$(BIN)/pytest -q tests/interop/test_package.py
+	$(BIN)/pytest -q -n 2 tests/interop/test_package.py
 
 bench: $(VENV)/bench build/paimon-java/installed build/fluss/installed build/fluss-server/installed
 	@$(BIN)/python -m benchmarks $(BENCH)
@@ -64,21 +67,21 @@ $(BIN)/pip:
 	$(BIN)/python -m pip install -q "pip>=25.1"
 
 $(VENV)/installed: pyproject.toml setup.py $(KERNELS) | $(BIN)/pip
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q --no-compile -e .
 	touch $@
 
 $(VENV)/dev: $(VENV)/installed
-	$(BIN)/pip install -q --group dev
+	$(BIN)/pip install -q --no-compile --group dev
 	touch $@
 
 $(VENV)/bench: benchmarks/requirements.txt $(VENV)/dev
-	$(BIN)/pip install -q -r $<
+	$(BIN)/pip install -q --no-compile -r $<
 	touch $@
 
 # These readers have environments of their own, since some need an old pyarrow or DuckDB.
 .venv-%/installed: tests/interop/readers/%.txt
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install -q -r $<
+	$(@D)/bin/pip install -q --no-compile -r $<
 	touch $@
 
 build/%/installed: tests/interop/pom.xml

@@ -5,7 +5,8 @@ from setuptools import Extension, setup
 
 # For `make sanitize`. Unoptimised code compiles fastest, and keeps every access for checking.
 SANITIZED = ["-O0", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-FLAGS = SANITIZED if os.environ.get("FOREBAY_SANITIZE") else ["-O3", "-g0"]
+OPTIMISED = [] if "-O" in os.environ.get("CFLAGS", "") else ["-O3", "-g0"]
+FLAGS = SANITIZED if os.environ.get("FOREBAY_SANITIZE") else OPTIMISED
 
 setup(
     ext_modules=cythonize(

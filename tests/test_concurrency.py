@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
+import pytest
 from support import connect
 
 SECONDS = float(os.environ.get("FOREBAY_STRESS_SECONDS", "3"))
@@ -80,6 +81,7 @@ def read(path, seed, ready, stop):
     return reads
 
 
+@pytest.mark.slow
 def test_every_read_is_some_whole_commit(tmp_path):
     processes, done = multiprocessing.get_context("spawn"), threading.Event()
     with (

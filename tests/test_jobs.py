@@ -307,6 +307,7 @@ def feed_until_killed(path, started):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_chain_of_two_jobs_killed_fifty_times_has_exact_sums(tmp_path, db, clock):
     db.sql(f"CREATE TABLE by_parity (odd INT PRIMARY KEY NOT ENFORCED, total BIGINT) WITH ({SUM})")
     submit(db, ROLLUP)

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+import pytest
 from support import connect
 
 KILLS = 50
@@ -96,6 +97,7 @@ def lake(db, name):
     return db.sql(f"SELECT * FROM {name}$lake")
 
 
+@pytest.mark.slow
 def test_a_killed_writer_leaves_every_acknowledged_commit_exactly_once(tmp_path):
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["forebay.api", "pandas", "pytest"])

@@ -209,6 +209,7 @@ def test_a_change_hides_the_lake_row_of_just_its_key(db, lake_format, type_):
     assert db.sql("SELECT COUNT(*), SUM(v) FROM t$lake").fetchall() == totals
 
 
+@pytest.mark.slow
 def test_files_level_off_on_a_fixed_set_of_keys(create, tmp_path, clock):
     counts = []
     with connect(tmp_path, clock=clock) as db:

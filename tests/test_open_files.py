@@ -4,6 +4,8 @@ import multiprocessing
 import resource
 from concurrent.futures import ProcessPoolExecutor
 
+import pytest
+
 import forebay
 
 TABLES, PARTITIONS = 200, 1000
@@ -28,6 +30,7 @@ def use_everything(path):
         return sum(len(reader.table(name).scan().to_arrow()) for name in names)
 
 
+@pytest.mark.slow
 def test_a_thousand_partitions_and_two_hundred_tables_need_under_1024_files(tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         assert process.submit(use_everything, tmp_path).result() == TABLES + 2 * PARTITIONS

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
+import pytest
 from servers import Server
 
 import forebay
@@ -28,6 +29,7 @@ def add_until_told(url, client, ready, stop):
     return added
 
 
+@pytest.mark.slow
 def test_sixteen_clients_keep_exact_totals_through_ten_kills(tmp_path):
     processes, rng = multiprocessing.get_context("forkserver"), random.Random(7)
     processes.set_forkserver_preload(["forebay.api", "pandas", "pytest"])

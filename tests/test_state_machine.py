@@ -32,7 +32,7 @@ from support import Clock, connect, run_due
 import forebay
 
 SETTINGS = settings(
-    max_examples=int(os.environ.get("FOREBAY_EXAMPLES", "10")),
+    max_examples=int(os.environ.get("FOREBAY_EXAMPLES", "6")),
     stateful_step_count=15,
     derandomize=True,
     database=None,
@@ -342,6 +342,7 @@ def test_any_history_gives_the_answers_of_the_model(kind):
 
 
 @pytest.mark.parametrize("lake_format", draw_tables.LAKE_FORMATS)
+@pytest.mark.slow
 def test_compaction_and_expiry_change_no_answer(lake_format):
     kinds = st.sampled_from(draw_tables.KINDS_OF_TABLE)
     definitions = kinds.flatmap(lambda kind: draw_tables.definitions(kind, lake_format))

@@ -13,6 +13,7 @@ CHECKOUT = Path(__file__).parents[2]
 
 def run(*command, cwd):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment["CFLAGS"] = "-O0"  # compiles in a fraction of the time
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

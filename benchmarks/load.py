@@ -62,6 +62,7 @@ def with_duckdb(key: str | None, file: Path, expected: Path, folder: Path) -> fl
         db.execute(f"CREATE TABLE t ({', '.join(parts)})")
     start = perf_counter()
     with duckdb.connect(folder / "t.duckdb") as db:
+        db.execute("SET enable_progress_bar = false")
         db.execute("COPY t FROM ? (HEADER)", [str(file)])
     elapsed = perf_counter() - start
     with duckdb.connect(folder / "t.duckdb") as db:

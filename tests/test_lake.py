@@ -190,6 +190,25 @@ def test_compaction_and_lost_hidden_positions_change_no_answer(create, db, tmp_p
     assert select(db, "t$lake") == sorted(model.items())
 
 
+def test_runs_of_several_files_large_enough_for_a_second_core(create, tmp_path, clock):
+    model, rng = {}, random.Random(6)
+    with connect(tmp_path, clock=clock, row_group_rows=10_000, lake_file_bytes=1) as db:
+        table = create(db)
+        for v in range(3):
+            written, deleted = rng.sample(range(50_000), 35_000), rng.sample(range(50_000), 500)
+            table.write(rows(written, v))
+            table.delete(deleted)
+            table.tier()
+            model |= dict.fromkeys(written, v)
+            model = {k: model[k] for k in model.keys() - deleted}
+            assert select(db, "t$lake") == sorted(model.items())
+        db.sql("CALL sys.compact('t')")
+        counts = [n for (n,) in db.sql("SELECT record_count FROM t$lake$files").fetchall()]
+        assert sum(counts) == len(model)
+        assert sum(count >= 8192 for count in counts) > 1
+        assert select(db, "t$lake") == sorted(model.items())
+
+
 @pytest.mark.parametrize(
     "type_",
     [type_ for type_ in types.SCALARS if type_.sql not in ("TIMESTAMP(9)", "TIMESTAMP_LTZ(9)")],

@@ -1,7 +1,7 @@
 """Reads and writes the lake's Parquet files, a row group at a time."""
 
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from forebay.catalog.values import conform
 from forebay.fs import Settings
+from forebay.kernels.parallel import together
 from forebay.lake.footer import UNSEALED, read_footer, seal
 from forebay.lake.store import Store
 
@@ -118,3 +119,27 @@ def encode(table: pa.Table, settings: Settings) -> pa.Buffer:
         writer.write_table(table, row_group_size=settings.row_group_rows)
         writer.add_key_value_metadata(UNSEALED)
     return seal(sink.getvalue())
+
+
+def encode_run(
+    batches: Iterable[pa.RecordBatch],
+    settings: Settings,
+    stored: Callable[[pa.Table], pa.Table],
+    summarize: Callable[[pa.Table], dict[str, Any]],
+) -> Iterator[tuple[int, pa.Buffer, dict[str, Any]]]:
+    """Each file's row count, bytes and summary. `stored` gives rows the file's schema.
+
+    While a file is encoded, a second core summarizes it and draws the next one's `batches`, so
+    neither of those may change a file or shared state.
+    """
+    tables = file_sized(batches, settings)
+    rows = next(tables, None)
+    while rows is not None:
+        count = rows.num_rows
+        steps: list[Callable[[], Any]] = [
+            partial(encode, stored(rows), settings),
+            partial(summarize, rows),
+            partial(next, tables, None),
+        ]
+        encoded, summary, rows = together(steps, count)
+        yield count, encoded, summary

@@ -5,7 +5,9 @@ therefore either in that snapshot or at or past that position, never both, and U
 on this to return each row once. The lake gets merged rows, and never merges by the table's rules.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +16,7 @@ from forebay.catalog.values import conform
 from forebay.kernels import Positions
 from forebay.kernels.arrays import all_of_kind, kinds_of
 from forebay.kernels.changes import INSERT
+from forebay.kernels.parallel import together
 from forebay.lake.draft import Draft
 from forebay.lake.format import Bucket, LakeFile, Progress, Snapshot
 from forebay.lake.hidden import key_layout, key_order, supersede
@@ -86,15 +89,24 @@ def _write_changes(draft: Draft, changes: dict[Bucket, list[pa.RecordBatch]], st
             start += sum(batch.num_rows for batch in batches)
             continue
         batch = pa.concat_batches(batches)
-        draft.changelog += lake.write_changelog(bucket, batch, start)
-        keys = key_layout(lake).keys(batch)
-        key_of, first = keys.group()
-        rows = _in_key_order(draft, batch, last_of_each(keys))
-        # A key whose first change is an insert has no visible row in the lake.
-        known = rows[kinds_of(batch)[first[key_of[rows]]] != INSERT]
-        old_keys = batch.select(lake.table.trimmed_key).take(known)
+        steps: list[Callable[[], Any]] = [
+            partial(lake.write_changelog, bucket, batch, start),
+            partial(_outcome, draft, batch),
+        ]
+        changelog, (run, old_keys) = together(steps, batch.num_rows)
+        draft.changelog += changelog
         draft.hidden |= supersede(lake, draft.files.get(bucket, ()), old_keys, draft.hidden)
-        draft.add_run(bucket, [batch.take(rows)], start)
+        draft.add_run(bucket, [run], start)
+
+
+def _outcome(draft: Draft, changes: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch]:
+    """Each key's last change, in key order, and those of the keys that the lake may hold."""
+    keys = key_layout(draft.lake).keys(changes)
+    key_of, first = keys.group()
+    rows = _in_key_order(draft, changes, last_of_each(keys))
+    # A key whose first change is an insert has no visible row in the lake.
+    known = rows[kinds_of(changes)[first[key_of[rows]]] != INSERT]
+    return changes.take(rows), changes.select(draft.lake.table.trimmed_key).take(known)
 
 
 def _in_key_order(draft: Draft, batch: pa.RecordBatch, rows: Positions) -> Positions:

@@ -47,32 +47,36 @@ class DataFiles:
             columns = [*(data[name] for name in table.trimmed_key), sequences, kinds, *columns]
         return pa.table(columns, self._schema.names).cast(self._schema)
 
-    def entry(self, bucket: Bucket, data: pa.Table, url: str, file: Entry) -> Entry:
-        """Complete `file`, which holds what the data cannot tell."""
-        table, (partition, folder, derivable) = self._table, self._place(bucket[0])
-        key = [table.column(name) for name in table.trimmed_key]
-        ends = [[data[column.name][at:][:1].combine_chunks() for column in key] for at in (0, -1)]
-        if file["_FILE_NAME"].startswith("changelog"):  # it is in the order of the log
-            order = sort_order((data[column.name].combine_chunks(), False) for column in key)
-            ends = [
-                [data[c.name].take(order[[at]]).combine_chunks() for c in key] for at in (0, -1)
-            ]
+    def summarize(self, data: pa.Table, *, in_key_order: bool) -> Entry:
+        """What a manifest says of a file's rows."""
+        key = [self._table.column(name) for name in self._table.trimmed_key]
+        keys = [data[column.name].combine_chunks() for column in key]
+        ends = [0, data.num_rows - 1]
+        if not in_key_order:
+            ends = sort_order((column, False) for column in keys)[ends].tolist()
+        lowest, highest = (rows.encode_row([column.take([at]) for column in keys]) for at in ends)
         kinds = data[CHANGE_TYPE].to_numpy()
-        external = f"{url}/{folder}bucket-{bucket[1]}/{file['_FILE_NAME']}"
+        return {
+            "_ROW_COUNT": data.num_rows,
+            "_MIN_KEY": lowest,
+            "_MAX_KEY": highest,
+            "_KEY_STATS": rows.statistics(data, key),
+            "_VALUE_STATS": rows.statistics(self._padded(data), self._columns),
+            "_DELETE_ROW_COUNT": int(np.isin(kinds, (UPDATE_BEFORE, DELETE)).sum()),
+        }
+
+    def entry(self, bucket: Bucket, file: Entry) -> Entry:
+        """Add to `file` where it lies."""
+        partition, folder, derivable = self._place(bucket[0])
+        external = f"{self._store.url}/{folder}bucket-{bucket[1]}/{file['_FILE_NAME']}"
         return {
             "_VERSION": 2,
             "_KIND": manifests.ADD,
             "_PARTITION": partition,
             "_BUCKET": bucket[1],
-            "_TOTAL_BUCKETS": total_buckets(table),
+            "_TOTAL_BUCKETS": total_buckets(self._table),
             "_FILE": {
-                "_ROW_COUNT": data.num_rows,
-                "_MIN_KEY": rows.encode_row(ends[0]),
-                "_MAX_KEY": rows.encode_row(ends[1]),
-                "_KEY_STATS": rows.statistics(data, key),
-                "_VALUE_STATS": rows.statistics(self._padded(data), self._columns),
                 "_EXTRA_FILES": [],
-                "_DELETE_ROW_COUNT": int(np.isin(kinds, (UPDATE_BEFORE, DELETE)).sum()),
                 "_EXTERNAL_PATH": None if derivable else external,
                 **file,
             },

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import pyarrow as pa
@@ -155,11 +155,13 @@ class PaimonLake(Lake):
         sequence: int,
         level: int,
     ) -> Iterator[LakeFile]:
-        name, settings = self.new_name(), self.env.settings
+        name, data_files = self.new_name(), self._data_files
         bucket = bucket if total_buckets(self.table) > 0 else (bucket[0], 0)
-        for number, data in enumerate(parquet.file_sized(batches, settings)):
-            encoded = parquet.encode(self._data_files.to_file_schema(data, sequence), settings)
-            step = 0 if self.table.primary_key else data.num_rows  # appended rows are numbered
+        stored = partial(data_files.to_file_schema, sequence=sequence)
+        summarize = partial(data_files.summarize, in_key_order=role == "data")
+        run = parquet.encode_run(batches, self.env.settings, stored, summarize)
+        for number, (count, encoded, summary) in enumerate(run):
+            step = 0 if self.table.primary_key else count  # appended rows are numbered
             facts = {
                 "_FILE_NAME": f"{role}-{name}-{number}.parquet",
                 "_FILE_SIZE": len(encoded),
@@ -170,8 +172,7 @@ class PaimonLake(Lake):
                 "_CREATION_TIME": self.env.now(),
                 "_FILE_SOURCE": int(level > 0),
             }
-            entry = self._data_files.entry(bucket, data, self.store.url, facts)
-            file = self._data_files.describe(entry)
+            file = data_files.describe(data_files.entry(bucket, summary | facts))
             self.store.put(file.path, encoded)
             sequence += step
             yield file

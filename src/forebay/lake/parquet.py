@@ -126,8 +126,8 @@ def encode_run(
     settings: Settings,
     stored: Callable[[pa.Table], pa.Table],
     summarize: Callable[[pa.Table], dict[str, Any]],
-) -> Iterator[tuple[int, pa.Buffer, dict[str, Any]]]:
-    """Each file's row count, bytes and summary. `stored` gives rows the file's schema.
+) -> Iterator[tuple[pa.Buffer, dict[str, Any]]]:
+    """Each file's bytes and summary. `stored` gives rows the file's schema.
 
     While a file is encoded, a second core summarizes it and draws the next one's `batches`, so
     neither of those may change a file or shared state.
@@ -135,11 +135,10 @@ def encode_run(
     tables = file_sized(batches, settings)
     rows = next(tables, None)
     while rows is not None:
-        count = rows.num_rows
         steps: list[Callable[[], Any]] = [
             partial(encode, stored(rows), settings),
             partial(summarize, rows),
             partial(next, tables, None),
         ]
-        encoded, summary, rows = together(steps, count)
-        yield count, encoded, summary
+        encoded, summary, rows = together(steps, rows.num_rows)
+        yield encoded, summary

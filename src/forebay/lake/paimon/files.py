@@ -50,11 +50,14 @@ class DataFiles:
     def summarize(self, data: pa.Table, *, in_key_order: bool) -> Entry:
         """What a manifest says of a file's rows."""
         key = [self._table.column(name) for name in self._table.trimmed_key]
-        keys = [data[column.name].combine_chunks() for column in key]
+        keys = [data[column.name] for column in key]
         ends = [0, data.num_rows - 1]
         if not in_key_order:
-            ends = sort_order((column, False) for column in keys)[ends].tolist()
-        lowest, highest = (rows.encode_row([column.take([at]) for column in keys]) for at in ends)
+            ends = sort_order((column.combine_chunks(), False) for column in keys)[ends].tolist()
+        lowest, highest = (
+            rows.encode_row([column.slice(at, 1).combine_chunks() for column in keys])
+            for at in ends
+        )
         kinds = data[CHANGE_TYPE].to_numpy()
         return {
             "_ROW_COUNT": data.num_rows,

@@ -160,8 +160,10 @@ class PaimonLake(Lake):
         stored = partial(data_files.to_file_schema, sequence=sequence)
         summarize = partial(data_files.summarize, in_key_order=role == "data")
         run = parquet.encode_run(batches, self.env.settings, stored, summarize)
-        for number, (count, encoded, summary) in enumerate(run):
-            step = 0 if self.table.primary_key else count  # appended rows are numbered
+        for number, (encoded, summary) in enumerate(run):
+            step = (
+                0 if self.table.primary_key else summary["_ROW_COUNT"]
+            )  # appended rows are numbered
             facts = {
                 "_FILE_NAME": f"{role}-{name}-{number}.parquet",
                 "_FILE_SIZE": len(encoded),

@@ -12,15 +12,13 @@ from forebay.server.fluss import formats
 from forebay.server.fluss.buckets import bucket_of, check_keyed, outcome_for
 from forebay.server.fluss.client import Client
 from forebay.server.fluss.errors import told_in
-from forebay.server.fluss.protocol import Message
+from forebay.server.fluss.protocol import REPLY_BYTES, Message
 from forebay.server.service import MIB
 from forebay.table import View
 from forebay.table.inputs import write
 from forebay.table.keys import match
 from forebay.table.ledger import Partition
 from forebay.table.routing import group
-
-_REPLY_BYTES = 256 * MIB
 
 
 def lookup(client: Client, request: Message, reply: Message) -> None:
@@ -77,8 +75,8 @@ def prefix_lookup(client: Client, request: Message, reply: Message) -> None:
 
 def _check_size(size: int) -> None:
     """A request may repeat a key, so its reply can be far larger than the rows that it reads."""
-    if size > _REPLY_BYTES:
-        raise InvalidError(f"these rows exceed {_REPLY_BYTES // MIB} MiB. Look up fewer at once.")
+    if size > REPLY_BYTES:
+        raise InvalidError(f"these rows exceed {REPLY_BYTES // MIB} MiB. Look up fewer at once.")
 
 
 def _rows(pinned: Pinned, keys: pa.RecordBatch) -> pa.RecordBatch:

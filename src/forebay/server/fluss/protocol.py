@@ -6,6 +6,8 @@ from forebay.server.messages import define
 
 Message: TypeAlias = Any
 
+REPLY_BYTES = 256 << 20  # of the rows that answer a lookup or a limit scan
+
 _BUCKET = "1 partition int64, 2 bucket int32"
 _OUTCOME = f"{_BUCKET}, 3 error int32, 4 reason string"
 _TABLE = "1 path Path"

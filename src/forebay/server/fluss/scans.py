@@ -15,12 +15,12 @@ from forebay.server.fluss.client import Client
 from forebay.server.fluss.errors import Code, RefusedError, told_in
 from forebay.server.fluss.log_index import Bucket
 from forebay.server.fluss.offsets import earliest, first_untiered
-from forebay.server.fluss.protocol import Message
+from forebay.server.fluss.protocol import REPLY_BYTES, Message
 from forebay.server.service import MIB
 from forebay.table import View
 from forebay.table.ledger import Partition
 
-_REPLY_BYTES, _SCAN_BYTES = 256 * MIB, 16 * MIB
+_SCAN_BYTES = 16 * MIB
 _SCANNERS, _IDLE_SECONDS = 64, 600  # for each connection
 
 
@@ -76,8 +76,8 @@ def _bounded(pieces: Iterator[bytes | pa.RecordBatch]) -> Iterator[bytes | pa.Re
     size = 0
     for piece in pieces:
         size += len(piece) if isinstance(piece, bytes) else piece.nbytes
-        if size > _REPLY_BYTES:
-            reason = f"these rows exceed {_REPLY_BYTES // MIB} MiB. Lower the limit, or give none."
+        if size > REPLY_BYTES:
+            reason = f"these rows exceed {REPLY_BYTES // MIB} MiB. Lower the limit, or give none."
             raise RefusedError(Code.INVALID_SCAN, reason)
         yield piece
 

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -20,8 +20,13 @@ from benchmarks.runner import Run, in_fresh_process
 from benchmarks.tables import create_table
 from benchmarks.workloads import SCHEMA, rows_for, scaled
 
-SIZES = {"5-million-keys": 5_000_000, "50-million-keys": 50_000_000}
-NAMES = list(SIZES)
+LAKE = {"table.datalake.enabled": "true", "table.datalake.freshness": "10s"}
+TABLES = {
+    "5-million-keys": (5_000_000, {}),
+    "50-million-keys": (50_000_000, {}),
+    "50-million-keys-lake": (50_000_000, LAKE),
+}
+NAMES = list(TABLES)
 ROWS_PER_COMMIT, COMMITS_BEFORE_KILL = 50_000, 12
 _SCATTER = 0x9E3779B1  # odd, so that multiples stay distinct
 
@@ -29,14 +34,17 @@ _SCATTER = 0x9E3779B1  # odd, so that multiples stay distinct
 def sections(run: Run, names: Sequence[str]) -> Iterator[str]:
     rows, rates = [], []
     for name in names:
-        keys, folder = scaled(SIZES[name], run.scale), run.folder / name
-        seconds, query, peak = in_fresh_process(name, partial(load_and_query, keys), folder)
+        size, options = TABLES[name]
+        keys, folder = scaled(size, run.scale), run.folder / name
+        job = partial(load_and_query, keys, options)
+        seconds, query, peak = in_fresh_process(name, job, folder)
         clean = median(in_fresh_process(name, time_to_open, folder) for _ in range(run.rounds))
         killed = median(open_after_a_kill(name, folder) for _ in range(run.rounds))
         rates.append(keys / seconds)
         figures = [f"{rates[-1] / 1000:,.0f}", f"{rates[-1] / rates[0]:.2f}", f"{query:.1f}"]
         times = [f"{1000 * each:.0f}" for each in (clean, killed)]
-        rows.append([f"{keys:,}", *figures, f"{peak / 1e6:,.0f}", *times])
+        label = f"{keys:,}, with a lake" if options else f"{keys:,}"
+        rows.append([label, *figures, f"{peak / 1e6:,.0f}", *times])
     note = (
         f"Distinct keys in scattered order, {ROWS_PER_COMMIT:,} to a commit, loaded once and timed "
         "until `close` returns. The query is `COUNT(*)` and `SUM` over all rows. Memory is the "
@@ -56,12 +64,12 @@ class PeakMemory(threading.Thread):
             sleep(0.02)
 
 
-def load_and_query(keys: int, folder: Path) -> tuple[float, float, int]:
+def load_and_query(keys: int, options: Mapping[str, str], folder: Path) -> tuple[float, float, int]:
     memory, random, total = PeakMemory(daemon=True), np.random.default_rng(0), 0
     memory.start()
     template = rows_for(np.arange(ROWS_PER_COMMIT), random)
     with forebay.connect(folder) as db:
-        db.sql(create_table(SCHEMA, "id", {}))
+        db.sql(create_table(SCHEMA, "id", options))
         start = perf_counter()
         for first in range(0, keys, ROWS_PER_COMMIT):
             ids = np.arange(first, min(first + ROWS_PER_COMMIT, keys)) * _SCATTER % (1 << 32)
